@@ -1,0 +1,195 @@
+//! The one error type, for refused calls and for failed transfers alike.
+
+use std::fmt;
+use std::sync::Arc;
+
+macro_rules! error_kinds {
+    ($($(#[$doc:meta])* $kind:ident = $code:literal, $name:literal;)*) => {
+        /// The cause of an [`Error`]. Its number and name are stable, and the number crosses the wire.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        #[repr(u16)]
+        pub enum ErrorKind {
+            $($(#[$doc])* $kind = $code,)*
+        }
+
+        impl ErrorKind {
+            /// The stable name, as in metric labels: `aborted`, `peer_lost` and so on.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$kind => $name,)*
+                }
+            }
+
+            /// The kind with this number; [`Unknown`](Self::Unknown) if this release has none.
+            pub fn from_code(code: u16) -> Self {
+                match code {
+                    $($code => Self::$kind,)*
+                    _ => Self::Unknown,
+                }
+            }
+        }
+    };
+}
+
+error_kinds! {
+    /// A cause that only a later release knows. The message still tells.
+    Unknown = 1, "unknown";
+    /// The session was aborted, or its last handle was dropped.
+    Aborted = 2, "aborted";
+    /// The embedding engine failed the session, with a reason of its own.
+    Failed = 3, "failed";
+    /// Decode said that it will never fetch the transfer.
+    Declined = 4, "declined";
+    /// The session's overall deadline passed.
+    DeadlineExceeded = 5, "deadline_exceeded";
+    /// The other side never started the transfer.
+    RendezvousTimeout = 6, "rendezvous_timeout";
+    /// Ready bytes or a commit were outstanding for too long.
+    Stalled = 7, "stalled";
+    /// The peer could not be reached.
+    Unreachable = 8, "unreachable";
+    /// The control connection broke or fell silent.
+    PeerLost = 9, "peer_lost";
+    /// The peer's secret is not ours.
+    Authentication = 10, "authentication";
+    /// The peer speaks no wire version that we do, or sent something malformed.
+    Protocol = 11, "protocol";
+    /// The two sides differ in layout, fingerprint, tokens or ranks.
+    Mismatch = 12, "mismatch";
+    /// The id is in use or has been used.
+    DuplicateId = 13, "duplicate_id";
+    /// An argument or setting is out of range or inconsistent.
+    InvalidInput = 14, "invalid_input";
+    /// A block is leased, quarantined or leaked.
+    BlockBusy = 15, "block_busy";
+    /// A stated limit was reached, or memory or descriptors ran out.
+    Exhausted = 16, "exhausted";
+    /// This host, build or peer lacks the link, device or driver.
+    Unavailable = 17, "unavailable";
+    /// A GPU, an RDMA device or the kernel reported a fault.
+    Device = 18, "device";
+    /// The cache was closed or the engine shut down.
+    Closed = 19, "closed";
+    /// A close or shutdown ended with memory that is not yet safe to free.
+    StillInUse = 20, "still_in_use";
+}
+
+impl ErrorKind {
+    /// The stable number, never 0.
+    pub fn code(self) -> u16 {
+        self as u16
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Why a call was refused or a transfer failed.
+///
+/// The message names the cause and, where there is one, the remedy. Control characters in text from
+/// a peer are escaped, so it is safe to log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    from_peer: bool,
+    message: Arc<str>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Arc<str>>) -> Self {
+        Self { kind, from_peer: false, message: message.into() }
+    }
+
+    pub(crate) fn invalid(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn mismatch(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::Mismatch, message)
+    }
+
+    pub(crate) fn protocol(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::Protocol, message)
+    }
+
+    /// Describes a failed system call. `kind` applies unless descriptors ran out.
+    pub(crate) fn os(
+        kind: ErrorKind,
+        doing: impl fmt::Display,
+        cause: impl Into<std::io::Error>,
+    ) -> Self {
+        use rustix::io::Errno;
+        let cause = cause.into();
+        match Errno::from_io_error(&cause) {
+            Some(Errno::MFILE | Errno::NFILE) => Self::new(
+                ErrorKind::Exhausted,
+                format!("cannot {doing}: {cause}; raise the limit on open files (ulimit -n)"),
+            ),
+            _ => Self::new(kind, format!("cannot {doing}: {cause}")),
+        }
+    }
+
+    /// What a peer told us.
+    pub(crate) fn reported(kind: ErrorKind, text: &str) -> Self {
+        Self { kind, from_peer: true, message: escaped(text).into() }
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Whether a peer reported it, rather than this engine.
+    pub fn is_from_peer(&self) -> bool {
+        self.from_peer
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.from_peer {
+            f.write_str("the peer reports: ")?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<kvferry_transport::Error> for Error {
+    fn from(error: kvferry_transport::Error) -> Self {
+        use kvferry_transport::ErrorKind as Transport;
+        let kind = match error.kind() {
+            Transport::InvalidInput => ErrorKind::InvalidInput,
+            Transport::Busy => ErrorKind::BlockBusy,
+            Transport::Unavailable => ErrorKind::Unavailable,
+            Transport::Exhausted => ErrorKind::Exhausted,
+            Transport::Connection => ErrorKind::Unreachable,
+            Transport::Protocol => ErrorKind::Protocol,
+            _ => ErrorKind::Device,
+        };
+        Self::new(kind, escaped(&error.to_string()))
+    }
+}
+
+/// Escapes whatever could forge a log line or steer a terminal.
+pub(crate) fn escaped(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '"' | '\'' | '\\' => safe.push(character),
+            _ => safe.extend(character.escape_debug()),
+        }
+    }
+    safe
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,203 @@
+//! Registered memory.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, PoisonError, RwLock, Weak};
+
+use crate::error::{Error, Result};
+use crate::lease::{Access, Lease, Release, SlotState, Slots};
+use crate::memory::Memory;
+use crate::registration::{Affinity, GpuPath, Registration};
+use crate::transport::Reaper;
+
+/// The name by which peers read a pool. It is random, so it is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PoolId(pub u64);
+
+/// Registered regions, and a table of slots to lease. Clones share it.
+///
+/// Peers that have a lane can read all of it, and write none. Which bytes a slot stands for is
+/// the caller's to say. The regions are deregistered and freed when the last clone, lease token
+/// and operation are gone.
+#[derive(Clone)]
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    id: PoolId,
+    slots: Slots,
+    leaked: AtomicBool,
+    contents: Contents,
+    directory: Arc<Directory>,
+    reaper: Reaper,
+}
+
+/// In the order of destruction: devices let go of the memory before its owner does.
+#[derive(Default)]
+struct Contents {
+    guards: std::sync::Mutex<Vec<Box<dyn Send>>>,
+    registration: Registration,
+    regions: Vec<Memory>,
+    witnesses: std::sync::Mutex<Vec<Box<dyn Send>>>,
+}
+
+impl Pool {
+    /// The most regions in one pool.
+    pub const MAX_REGIONS: usize = 4096;
+    /// The most slots in one pool.
+    pub const MAX_SLOTS: u32 = 1 << 28;
+
+    pub(crate) fn new(
+        regions: Vec<Memory>,
+        registration: Registration,
+        slots: u32,
+        directory: &Arc<Directory>,
+        reaper: Reaper,
+    ) -> Result<Self> {
+        let contents = Contents { registration, regions, ..Contents::default() };
+        let id = PoolId(crate::wire::random_u64()?);
+        let shared = Arc::new(Shared {
+            id,
+            slots: Slots::new(slots),
+            leaked: AtomicBool::new(false),
+            contents,
+            directory: directory.clone(),
+            reaper,
+        });
+        directory
+            .0
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(id, Arc::downgrade(&shared));
+        Ok(Self(shared))
+    }
+
+    /// The id that a peer names in its [`Chunk`](crate::Chunk)s.
+    pub fn id(&self) -> PoolId {
+        self.0.id
+    }
+
+    /// The regions, in the order of registration.
+    pub fn regions(&self) -> &[Memory] {
+        &self.0.contents.regions
+    }
+
+    /// Where the pool sits, for [`Transport::route`](crate::Transport::route).
+    pub fn affinity(&self) -> Affinity {
+        self.registration().affinity()
+    }
+
+    /// How the pool's GPU memory reaches the network, and why. `None` for host memory.
+    pub fn gpu_path(&self) -> Option<(GpuPath, &str)> {
+        self.registration().gpu_path()
+    }
+
+    /// Leases all of `slots`, or none. `on_release` runs once the slots are free again, on the
+    /// thread that drops the last token, so it must be brief. It does not run if the call fails.
+    ///
+    /// # Errors
+    /// If a slot is out of range, is held in a conflicting way, or is listed twice for exclusive use.
+    pub fn lease(
+        &self,
+        slots: Arc<[u32]>,
+        access: Access,
+        on_release: impl FnOnce(Release) + Send + Sync + 'static,
+    ) -> Result<Lease> {
+        Lease::acquire(self, slots, access, Box::new(on_release))
+    }
+
+    /// What holds `slot`, or `None` if it is out of range.
+    pub fn slot_state(&self, slot: u32) -> Option<SlotState> {
+        self.0.slots.state(slot)
+    }
+
+    /// Copies bytes out. Bytes that are being received at the time may be torn; hold a lease on
+    /// their slot to rule that out. For GPU memory this blocks until the copy is done.
+    ///
+    /// # Errors
+    /// If the range is out of bounds, or the GPU fails.
+    pub fn read(&self, region: u32, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.region(region)?.read(offset, into)
+    }
+
+    /// Copies bytes in; the counterpart of [`read`](Self::read).
+    ///
+    /// # Errors
+    /// If the range is out of bounds, or the GPU fails.
+    pub fn write(&self, region: u32, offset: u64, from: &[u8]) -> Result<()> {
+        self.region(region)?.write(offset, from)
+    }
+
+    /// Keeps `witness` until the regions are deregistered and freed, and then drops it. If the pool
+    /// is leaked, it is never dropped.
+    pub fn keep_until_freed(&self, witness: impl Send + 'static) {
+        self.0
+            .contents
+            .witnesses
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(Box::new(witness));
+    }
+
+    /// Keeps `guard`, and drops it just before the regions are freed.
+    pub(crate) fn keep_while_mapped(&self, guard: impl Send + 'static) {
+        self.0.contents.guards.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(guard));
+    }
+
+    fn region(&self, index: u32) -> Result<&Memory> {
+        let regions = self.regions();
+        regions.get(index as usize).ok_or_else(|| {
+            Error::invalid(format!("no region {index} in a pool of {}", regions.len()))
+        })
+    }
+
+    pub(crate) fn registration(&self) -> &Registration {
+        &self.0.contents.registration
+    }
+
+    pub(crate) fn slots(&self) -> &Slots {
+        &self.0.slots
+    }
+
+    /// Whether any region is GPU memory.
+    pub(crate) fn on_device(&self) -> bool {
+        self.affinity().on_device()
+    }
+
+    /// Keeps the memory mapped for good, because a device may still touch it.
+    pub(crate) fn leak(&self) {
+        self.0.leaked.store(true, Ordering::Release);
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.directory.remove(self.id);
+        let contents = std::mem::take(&mut self.contents);
+        if *self.leaked.get_mut() {
+            std::mem::forget(contents);
+        } else {
+            self.reaper.dispose(contents);
+        }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("regions", &self.regions().len()).finish_non_exhaustive()
+    }
+}
+
+/// The pools that peers may ask for. It keeps none alive.
+#[derive(Default)]
+pub(crate) struct Directory(RwLock<HashMap<PoolId, Weak<Shared>>>);
+
+impl Directory {
+    pub(crate) fn get(&self, id: PoolId) -> Option<Pool> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).get(&id)?.upgrade().map(Pool)
+    }
+
+    pub(crate) fn remove(&self, id: PoolId) {
+        self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&id);
+    }
+}

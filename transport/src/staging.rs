@@ -1,0 +1,276 @@
+//! A port's bounded pool of host buffers, for GPU memory and for packing tiny pieces.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::task::Poll;
+
+use crate::chunk::{Chunk, Place, Span};
+use crate::cuda::{Copier, DeviceCopy, DeviceMemory, Direction, Pinner};
+use crate::error::{Error, Result};
+use crate::lease::{Access, Lease, Release};
+use crate::memory::{Memory, copy};
+use crate::pool::Pool;
+use crate::transport::Transport;
+
+const BUFFER_BYTES: usize = Chunk::MAX_BYTES;
+
+/// Each use has its own half of the buffers, so two hosts that read from each other can't deadlock.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Purpose {
+    Receive,
+    Serve,
+}
+
+/// Room for one chunk. It is free again when this and every clone of its lease are dropped.
+pub(crate) struct Buffer {
+    pub(crate) lease: Lease,
+    /// Where it starts in the pool of `lease`, which peers can read like any other.
+    pub(crate) place: Place,
+}
+
+impl Buffer {
+    pub(crate) fn pointer(&self) -> *mut u8 {
+        self.lease.pool().regions()[0].pointer(self.place.offset)
+    }
+}
+
+/// A handle to the port's buffers and copy streams.
+#[derive(Clone)]
+pub(crate) struct Staging(Rc<Inner>);
+
+struct Inner {
+    pool: Arc<Pool>,
+    free: [Arc<Mutex<Vec<u32>>>; 2],
+    starved: [Cell<bool>; 2],
+    copier: RefCell<Copier>,
+    copies_running: Cell<usize>,
+    /// Copies that nobody waits for, holding their memory until the GPU is through.
+    abandoned: RefCell<Vec<Running>>,
+}
+
+impl Staging {
+    pub(crate) fn new(transport: &Transport) -> Result<Self> {
+        let bytes = transport.0.options.staging_bytes;
+        let half = u32::try_from(bytes / BUFFER_BYTES / 2)
+            .ok()
+            .filter(|half| (1..=1 << 16).contains(half))
+            .ok_or_else(|| {
+                Error::invalid(format!(
+                    "a port's staging takes 2 MiB to 128 GiB, not {bytes} bytes"
+                ))
+            })?;
+        let memory = Memory::host_on_demand(half as usize * 2 * BUFFER_BYTES)?;
+        let pool = Arc::new(transport.register(vec![memory], half * 2)?);
+        transport.0.pinning.add(&pool)?;
+        Ok(Self(Rc::new(Inner {
+            pool,
+            free: [0..half, half..2 * half]
+                .map(|slots| Arc::new(Mutex::new(slots.rev().collect()))),
+            starved: Default::default(),
+            copier: RefCell::default(),
+            copies_running: Cell::new(0),
+            abandoned: RefCell::default(),
+        })))
+    }
+
+    /// Takes a buffer. If there is none, try again each turn; the port turns when one comes back.
+    pub(crate) fn take(&self, purpose: Purpose) -> Option<Buffer> {
+        let free = self.0.free[purpose as usize].clone();
+        let slot = free.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        self.0.starved[purpose as usize].set(slot.is_none());
+        let slot = slot?;
+        let give_back = move |release| {
+            if release == Release::Safe {
+                free.lock().unwrap_or_else(PoisonError::into_inner).push(slot);
+            }
+        };
+        let lease = self.0.pool.lease(Arc::new([slot]), Access::Exclusive, give_back).ok()?;
+        Some(Buffer {
+            lease,
+            place: Place { region: 0, offset: u64::from(slot) * BUFFER_BYTES as u64, stride: 0 },
+        })
+    }
+
+    /// Packs `spans` of `source` into `buffer`, back to back.
+    ///
+    /// # Safety
+    /// The spans must have passed [`check_spans`](crate::chunk::check_spans) for `source`.
+    pub(crate) unsafe fn gather(&self, source: &Pool, spans: &[Span], buffer: &Buffer) -> Copying {
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.start(Direction::ToHost, source, None, spans, buffer) }
+    }
+
+    /// Unpacks `buffer` into `spans` of the pool of `destination`.
+    ///
+    /// # Safety
+    /// The spans must have passed [`check_spans`](crate::chunk::check_spans) for that pool.
+    pub(crate) unsafe fn scatter(
+        &self,
+        buffer: &Buffer,
+        destination: Lease,
+        spans: &[Span],
+    ) -> Copying {
+        let pool = destination.pool().clone();
+        // SAFETY: the caller's contract is the same.
+        unsafe { self.start(Direction::ToDevice, &pool, Some(destination), spans, buffer) }
+    }
+
+    unsafe fn start(
+        &self,
+        direction: Direction,
+        pool: &Pool,
+        destination: Option<Lease>,
+        spans: &[Span],
+        buffer: &Buffer,
+    ) -> Copying {
+        // SAFETY: checked spans lie within their regions, and add up to no more than a buffer.
+        unsafe { copy_host_spans(direction, pool, spans, buffer.pointer()) };
+        let running = pool.on_device().then(|| {
+            // SAFETY: as above; `Running` keeps both sides alive until the copy has ended.
+            let copy = unsafe {
+                self.0.copier.borrow_mut().start(direction, pool.regions(), spans, buffer.pointer())
+            };
+            self.0.copies_running.set(self.0.copies_running.get() + 1);
+            Running {
+                copy,
+                pool: pool.clone(),
+                destination,
+                buffer: Some(buffer.lease.clone()),
+                ended: false,
+            }
+        });
+        Copying { running, staging: self.clone() }
+    }
+
+    /// Reaps abandoned copies. Returns whether a buffer that somebody asked for in vain is back.
+    pub(crate) fn turn(&self) -> bool {
+        self.0.abandoned.borrow_mut().retain_mut(|running| running.poll(&self.0).is_pending());
+        let is_back = |index: usize| {
+            self.0.starved[index].get()
+                && !self.0.free[index].lock().unwrap_or_else(PoisonError::into_inner).is_empty()
+                && self.0.starved[index].replace(false)
+        };
+        is_back(0) | is_back(1)
+    }
+
+    /// Whether the GPU is copying. No descriptor signals the end, so the port must keep turning.
+    pub(crate) fn is_copying(&self) -> bool {
+        self.0.copies_running.get() > 0
+    }
+}
+
+unsafe fn copy_host_spans(direction: Direction, pool: &Pool, spans: &[Span], mut packed: *mut u8) {
+    for span in spans {
+        let region = &pool.regions()[span.place.region as usize];
+        if region.device().is_some() {
+            packed = packed.wrapping_add(span.bytes() as usize);
+            continue;
+        }
+        for index in 0..u64::from(span.count) {
+            let piece = region.pointer(span.place.offset + index * u64::from(span.place.stride));
+            let (from, to) =
+                if direction == Direction::ToHost { (piece, packed) } else { (packed, piece) };
+            // SAFETY: the caller vouches for the span, and for room behind `packed`.
+            unsafe { copy::racy(from, to, span.len as usize) };
+            packed = packed.wrapping_add(span.len as usize);
+        }
+    }
+}
+
+/// Why a copy failed.
+#[derive(Clone, Debug)]
+pub(crate) enum CopyError {
+    /// Nothing of it is running any more.
+    Stopped(Error),
+    /// It may still be running, so its destination was leaked.
+    Leaked(Error),
+}
+
+/// A copy on the GPU, with all that must outlive it.
+struct Running {
+    copy: DeviceCopy,
+    pool: Pool,
+    destination: Option<Lease>,
+    buffer: Option<Lease>,
+    ended: bool,
+}
+
+impl Running {
+    fn poll(&mut self, staging: &Inner) -> Poll<Result<(), CopyError>> {
+        let result = std::task::ready!(self.copy.poll());
+        self.ended = !matches!(result, Err(CopyError::Leaked(_)));
+        staging.copies_running.set(staging.copies_running.get() - 1);
+        Poll::Ready(result)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if !self.ended {
+            self.pool.leak();
+            self.destination.take().into_iter().chain(self.buffer.take()).for_each(Lease::leak);
+        }
+    }
+}
+
+/// A gather or scatter. Dropping it is safe: the memory stays held until the copy has ended.
+pub(crate) struct Copying {
+    running: Option<Running>,
+    staging: Staging,
+}
+
+impl Copying {
+    /// Ready once the copy has ended and its lease token is dropped. Not to be called after that.
+    pub(crate) fn poll(&mut self) -> Poll<Result<(), CopyError>> {
+        let Some(running) = &mut self.running else { return Poll::Ready(Ok(())) };
+        let result = std::task::ready!(running.poll(&self.staging.0));
+        self.running = None;
+        Poll::Ready(result)
+    }
+}
+
+impl Drop for Copying {
+    fn drop(&mut self) {
+        self.staging.0.abandoned.borrow_mut().extend(self.running.take());
+    }
+}
+
+/// Page-locks every port's buffers for the GPU, from the first registration of GPU memory on.
+#[derive(Default)]
+pub(crate) struct Pinning(Mutex<PinningState>);
+
+#[derive(Default)]
+struct PinningState {
+    pinner: Option<Pinner>,
+    unpinned: Vec<Weak<Pool>>,
+}
+
+impl Pinning {
+    pub(crate) fn enable(&self, memory: &DeviceMemory) -> Result<()> {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        state.pinner.get_or_insert_with(|| Pinner::new(memory));
+        state.catch_up()
+    }
+
+    fn add(&self, pool: &Arc<Pool>) -> Result<()> {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        state.unpinned.retain(|pool| pool.strong_count() > 0);
+        state.unpinned.push(Arc::downgrade(pool));
+        state.catch_up()
+    }
+}
+
+impl PinningState {
+    fn catch_up(&mut self) -> Result<()> {
+        let Some(pinner) = &self.pinner else { return Ok(()) };
+        while let Some(pool) = self.unpinned.last() {
+            if let Some(pool) = pool.upgrade() {
+                // SAFETY: the pool drops the guard before it unmaps the region.
+                pool.keep_while_mapped(unsafe { pinner.pin(&pool.regions()[0]) }?);
+            }
+            self.unpinned.pop();
+        }
+        Ok(())
+    }
+}
