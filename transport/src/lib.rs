@@ -19,6 +19,7 @@ mod setup;
 mod staging;
 mod sync;
 mod tcp;
+mod topology;
 mod transport;
 mod wire;
 

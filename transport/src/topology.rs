@@ -1,0 +1,164 @@
+//! Which NICs are closest to a GPU, read from the PCIe tree in sysfs.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+/// The indices of the `rdma_devices` closest to the GPU: behind the same switch (the innermost
+/// wins), else the same host bridge, else on the same NUMA node. All of them if sysfs can't tell.
+pub(crate) fn nearest(sysfs: &Path, gpu_pci_address: &str, rdma_devices: &[&str]) -> Vec<usize> {
+    let gpu = Position::read(sysfs, &sysfs.join("bus/pci/devices").join(gpu_pci_address));
+    let closeness: Vec<_> = rdma_devices
+        .iter()
+        .map(|name| {
+            let nic =
+                Position::read(sysfs, &sysfs.join("class/infiniband").join(name).join("device"));
+            gpu.as_ref().zip(nic).map(|(gpu, nic)| gpu.closeness(&nic)).unwrap_or_default()
+        })
+        .collect();
+    let best = closeness.iter().max();
+    (0..closeness.len()).filter(|&index| Some(&closeness[index]) == best).collect()
+}
+
+/// Greater is closer. The NUMA node breaks ties, as in a guest with one flat bus.
+#[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Closeness {
+    shared_bridges: usize,
+    same_numa_node: bool,
+}
+
+struct Position {
+    /// From the host bridge down to the device.
+    branch: Vec<OsString>,
+    numa_node: Option<u32>,
+}
+
+impl Position {
+    fn read(sysfs: &Path, link: &Path) -> Option<Self> {
+        let root = sysfs.canonicalize().ok()?;
+        let device = link.canonicalize().ok()?;
+        // Hypervisors and Arm platforms put their own buses above the host bridge.
+        let branch = (device.strip_prefix(&root).ok()?.iter())
+            .skip_while(|name| !name.to_str().is_some_and(is_host_bridge))
+            .map(OsString::from)
+            .collect();
+        // A subfunction has its parent's node. The kernel writes -1 for "unknown".
+        let numa_node = (device.ancestors().take_while(|folder| *folder != root))
+            .find_map(|folder| std::fs::read_to_string(folder.join("numa_node")).ok())
+            .and_then(|text| text.trim().parse().ok());
+        Some(Self { branch, numa_node })
+    }
+
+    fn closeness(&self, other: &Self) -> Closeness {
+        Closeness {
+            shared_bridges: self
+                .branch
+                .iter()
+                .zip(&other.branch)
+                .take_while(|(a, b)| a == b)
+                .count(),
+            same_numa_node: self.numa_node.is_some() && self.numa_node == other.numa_node,
+        }
+    }
+}
+
+/// Whether `name` looks like `pci0000:3a`.
+fn is_host_bridge(name: &str) -> bool {
+    name.strip_prefix("pci")
+        .and_then(|rest| rest.split_once(':'))
+        .is_some_and(|(domain, _)| u32::from_str_radix(domain, 16).is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+    use std::path::PathBuf;
+
+    const GPU: &str = "0000:07:00.0";
+    /// Host bridge, root port, and the two ports each of an outer and an inner switch.
+    const GPU_SLOT: &str =
+        "pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:00.0/0000:05:00.0/0000:06:00.0/0000:07:00.0";
+
+    struct Sysfs(PathBuf);
+
+    impl Sysfs {
+        fn new(test: &str, gpu_slot: &str, gpu_node: i32) -> Self {
+            let name = format!("kvferry-sysfs-{}-{test}", std::process::id());
+            let sysfs = Self(std::env::temp_dir().join(name));
+            sysfs.add(&format!("bus/pci/devices/{GPU}"), gpu_slot, Some(gpu_node));
+            sysfs
+        }
+
+        fn add(&self, link: &str, slot: &str, node: Option<i32>) {
+            let (link, device) = (self.0.join(link), self.0.join("devices").join(slot));
+            fs::create_dir_all(&device).unwrap();
+            fs::create_dir_all(link.parent().unwrap()).unwrap();
+            symlink(&device, link).unwrap();
+            if let Some(node) = node {
+                fs::write(device.join("numa_node"), format!("{node}\n")).unwrap();
+            }
+        }
+
+        fn nic(&self, name: &str, slot: &str, node: i32) {
+            self.add(&format!("class/infiniband/{name}/device"), slot, Some(node));
+        }
+
+        fn nearest(&self, nics: &[&str]) -> Vec<usize> {
+            super::nearest(&self.0, GPU, nics)
+        }
+    }
+
+    impl Drop for Sysfs {
+        fn drop(&mut self) {
+            let _ = fs::remove_dir_all(&self.0);
+        }
+    }
+
+    #[test]
+    fn prefers_switch_then_host_bridge_then_numa_node() {
+        let sysfs = Sysfs::new("order", GPU_SLOT, 0);
+        let outer = "pci0000:00/0000:00:01.0/0000:01:00.0";
+        let inner = format!("{outer}/0000:02:00.0/0000:05:00.0");
+        sysfs.nic("far", "pci0000:80/0000:80:01.0/0000:81:00.0", 1);
+        sysfs.nic("node", "pci0000:40/0000:40:01.0/0000:41:00.0", 0);
+        sysfs.nic("bridge", "pci0000:00/0000:00:03.0/0000:20:00.0", 0);
+        sysfs.nic("outer", &format!("{outer}/0000:02:04.0/0000:0c:00.0"), 0);
+        sysfs.nic("inner", &format!("{inner}/0000:06:04.0/0000:08:00.0"), 0);
+        sysfs.nic("twin", &format!("{inner}/0000:06:04.0/0000:08:00.1"), 0);
+
+        let nics = ["far", "node", "bridge", "outer", "inner", "twin"];
+        for count in 1..=5 {
+            assert_eq!(sysfs.nearest(&nics[..count]), [count - 1]);
+        }
+        assert_eq!(sysfs.nearest(&nics), [4, 5]);
+    }
+
+    #[test]
+    fn numa_node_decides_on_a_flat_bus() {
+        let sysfs = Sysfs::new("flat", "pci0000:00/0000:07:00.0", 1);
+        sysfs.nic("a", "pci0000:00/0000:00:05.0", 0);
+        sysfs.nic("b", "pci0000:00/0000:00:06.0", 1);
+        sysfs.add("class/infiniband/sub/device", "pci0000:00/0000:00:06.0/mlx5_core.sf.2", None);
+        assert_eq!(sysfs.nearest(&["a", "b", "sub"]), [1, 2]);
+    }
+
+    #[test]
+    fn a_bus_above_the_host_bridge_does_not_count() {
+        let sysfs = Sysfs::new("platform", "platform/pcie@1/pci0000:00/0000:07:00.0", 0);
+        sysfs.nic("a", "platform/pcie@1/pci0001:00/0001:00:00.0", 1);
+        sysfs.nic("b", "pci0002:00/0002:00:00.0", 0);
+        assert_eq!(sysfs.nearest(&["a", "b"]), [1]);
+    }
+
+    #[test]
+    fn takes_all_when_sysfs_cannot_tell() {
+        let sysfs = Sysfs::new("unknown", GPU_SLOT, -1);
+        sysfs.nic("a", "pci0000:40/0000:41:00.0", -1);
+        sysfs.nic("b", "pci0000:80/0000:81:00.0", 0);
+        sysfs.nic("near", "pci0000:00/0000:20:00.0", -1);
+        assert_eq!(sysfs.nearest(&["a", "b", "rxe0"]), [0, 1, 2]);
+        assert_eq!(sysfs.nearest(&["rxe0", "near"]), [1]);
+        assert_eq!(super::nearest(&sysfs.0, "0000:ff:00.0", &["a", "near"]), [0, 1]);
+        assert!(sysfs.nearest(&[]).is_empty());
+    }
+}
