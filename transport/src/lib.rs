@@ -45,4 +45,7 @@ pub use port::{Port, PortWaker};
 pub use registration::{Affinity, GpuPath};
 pub use route::{Rail, Route};
 pub use setup::{Lane, Proposal};
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub use tcp::decode_lane_requests;
 pub use transport::Transport;

@@ -1,0 +1,162 @@
+//! The lane's wire format, version 1. `docs/lanes-tcp.md` describes it.
+//!
+//! A reply is as long as its request says, even if it is a refusal, and its status comes last. So
+//! the reader can aim one receive at many replies, and the server can refuse half way through one.
+
+use crate::chunk::{Chunk, Place, Span};
+use crate::error::{Error, ErrorKind, Result};
+use crate::pool::PoolId;
+use crate::wire::{Reader, malformed};
+
+const MAGIC: [u8; 2] = *b"kv";
+const KIND_READ: u16 = 1;
+const HEADER_BYTES: usize = 12;
+const POOL_BYTES: usize = 8;
+const SPAN_BYTES: usize = 24;
+
+/// The most bytes in a request of any kind, header included.
+pub(super) const MAX_REQUEST_BYTES: usize = 128 << 10;
+pub(super) const TRAILER_BYTES: usize = 8;
+
+pub(super) type Trailer = [u8; TRAILER_BYTES];
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Request {
+    /// The bytes of the reply, before its trailer.
+    pub(super) reply_bytes: usize,
+    /// What to read, or `None` for a kind of request that this version does not know.
+    pub(super) read: Option<(PoolId, Vec<Span>)>,
+}
+
+/// How a reply ended. After any but `OK`, its bytes mean nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Status(u16);
+
+impl Status {
+    pub(super) const OK: Self = Self(0);
+    pub(super) const UNKNOWN_KIND: Self = Self(1);
+    pub(super) const UNKNOWN_POOL: Self = Self(2);
+    pub(super) const BAD_SPANS: Self = Self(3);
+    pub(super) const DEVICE_FAULT: Self = Self(4);
+
+    pub(super) fn into_result(self) -> Result<()> {
+        let refused =
+            |kind, why: &str| Err(Error::new(kind, format!("the peer refused a read: {why}")));
+        match self {
+            Self::OK => Ok(()),
+            Self::UNKNOWN_KIND => {
+                refused(ErrorKind::Protocol, "it does not know the request; upgrade it")
+            }
+            Self::UNKNOWN_POOL => {
+                refused(ErrorKind::Protocol, "it has no such pool, or has withdrawn it")
+            }
+            Self::BAD_SPANS => {
+                refused(ErrorKind::Protocol, "a run does not lie within its pool's regions")
+            }
+            Self::DEVICE_FAULT => {
+                refused(ErrorKind::Device, "the copy from its GPU failed; see its log")
+            }
+            Self(code) => refused(ErrorKind::Protocol, &format!("status {code}")),
+        }
+    }
+}
+
+/// Joins spans that touch. Their bytes must add up to no more than a chunk's.
+pub(super) fn merged(spans: impl Iterator<Item = Span>) -> impl Iterator<Item = Span> {
+    let flatten = |span: Span| {
+        if span.count > 1 && span.place.stride != span.len {
+            return span;
+        }
+        Span { place: Place { stride: 0, ..span.place }, len: span.len * span.count, count: 1 }
+    };
+    let mut spans = spans.map(flatten).peekable();
+    std::iter::from_fn(move || {
+        let mut span = spans.next()?;
+        while let Some(next) = spans.next_if(|next| {
+            (span.count, next.count, span.place.region) == (1, 1, next.place.region)
+                && span.place.offset.checked_add(span.len.into()) == Some(next.place.offset)
+        }) {
+            span.len += next.len;
+        }
+        Some(span)
+    })
+}
+
+/// Appends a request for `spans`, which must keep to the limits of a chunk.
+pub(super) fn encode_read(pool: PoolId, spans: impl Iterator<Item = Span>, out: &mut Vec<u8>) {
+    let start = out.len();
+    out.extend(MAGIC);
+    out.extend(KIND_READ.to_le_bytes());
+    out.extend([0; 8]);
+    out.extend(pool.0.to_le_bytes());
+    let mut reply_bytes = 0;
+    for span in spans {
+        out.extend(span.place.offset.to_le_bytes());
+        for field in [span.place.region, span.place.stride, span.len, span.count] {
+            out.extend(field.to_le_bytes());
+        }
+        reply_bytes += span.len * span.count;
+    }
+    let body_bytes = (out.len() - start - HEADER_BYTES) as u32;
+    out[start + 4..start + 8].copy_from_slice(&body_bytes.to_le_bytes());
+    out[start + 8..start + 12].copy_from_slice(&reply_bytes.to_le_bytes());
+}
+
+/// Decodes the first request in `bytes` and says how long it was, or `None` if more must arrive.
+pub(super) fn decode_request(bytes: &[u8]) -> Result<Option<(Request, usize)>> {
+    if bytes.len() < HEADER_BYTES {
+        return Ok(None);
+    }
+    let mut reader = Reader(bytes);
+    if reader.array()? != MAGIC {
+        return Err(malformed("it is no request of a tcp lane"));
+    }
+    let (kind, body_bytes, reply_bytes) =
+        (reader.u16()?, reader.u32()? as usize, reader.u32()? as usize);
+    if body_bytes > MAX_REQUEST_BYTES - HEADER_BYTES || reply_bytes > Chunk::MAX_BYTES {
+        return Err(malformed("a request, or the reply that it asks for, is too long"));
+    }
+    let Some(body) = reader.0.get(..body_bytes) else { return Ok(None) };
+    let read = (kind == KIND_READ).then(|| decode_read(body)).transpose()?;
+    Ok(Some((Request { reply_bytes, read }, HEADER_BYTES + body_bytes)))
+}
+
+fn decode_read(body: &[u8]) -> Result<(PoolId, Vec<Span>)> {
+    let mut reader = Reader(body);
+    let pool = PoolId(reader.u64()?);
+    let mut spans = Vec::with_capacity((body.len() - POOL_BYTES) / SPAN_BYTES);
+    while !reader.0.is_empty() {
+        let place = Place { offset: reader.u64()?, region: reader.u32()?, stride: reader.u32()? };
+        spans.push(Span { place, len: reader.u32()?, count: reader.u32()? });
+    }
+    Ok((pool, spans))
+}
+
+/// Ends the reply to the request with this number. A lane counts its requests from 0, wrapping.
+pub(super) fn encode_trailer(sequence: u32, status: Status) -> Trailer {
+    let ([s0, s1], [n0, n1, n2, n3]) = (status.0.to_le_bytes(), sequence.to_le_bytes());
+    [MAGIC[0], MAGIC[1], s0, s1, n0, n1, n2, n3]
+}
+
+pub(super) fn decode_trailer(sequence: u32, trailer: &Trailer) -> Result<Status> {
+    let mut reader = Reader(trailer);
+    let (magic, status, number) = (reader.array()?, reader.u16()?, reader.u32()?);
+    if (magic, number) != (MAGIC, sequence) {
+        return Err(malformed("a reply does not match its request"));
+    }
+    Ok(Status(status))
+}
+
+/// Decodes a stream of `tcp` lane requests, for fuzzing. Returns how many are complete.
+///
+/// # Errors
+/// If a server would close the lane.
+#[cfg(feature = "internals")]
+pub fn decode_lane_requests(mut bytes: &[u8]) -> Result<usize> {
+    let mut count = 0;
+    while let Some((_, used)) = decode_request(bytes)? {
+        bytes = &bytes[used..];
+        count += 1;
+    }
+    Ok(count)
+}

@@ -1,0 +1,130 @@
+//! A lane from its attachment until the kernel has let go of it, whichever end and driver.
+
+use std::io;
+use std::time::Instant;
+
+use super::driver::{Action, Driver, Outcome, Token};
+use super::reader::{Reader, peer_closed};
+use super::server::{BufferQueue, Server};
+use super::socket::Socket;
+use crate::backend::Context;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{LaneId, LinkEvent};
+
+pub(super) enum End {
+    Reader(Reader),
+    Server(Server),
+}
+
+/// It may be dropped only once it [is finished](Self::is_finished).
+pub(super) struct Lane {
+    pub(super) id: LaneId,
+    pub(super) socket: Socket,
+    pub(super) end: End,
+    pub(super) closed: bool,
+    /// Whether it is on the backend's list of lanes to pump.
+    pub(super) scheduled: bool,
+}
+
+impl Lane {
+    pub(super) fn pump(
+        &mut self,
+        driver: &mut dyn Driver,
+        context: &Context,
+        buffers: &mut BufferQueue,
+    ) -> Result<()> {
+        match &mut self.end {
+            End::Reader(reader) => reader.pump(&mut self.socket, driver),
+            End::Server(server) => server.pump(&mut self.socket, driver, context, buffers),
+        }
+    }
+
+    pub(super) fn due(&self) -> Option<Instant> {
+        match &self.end {
+            End::Reader(_) => None,
+            End::Server(server) => server.due(),
+        }
+    }
+
+    /// An error is a reason to close the lane.
+    pub(super) fn handle(
+        &mut self,
+        token: Token,
+        outcome: Outcome,
+        driver: &mut dyn Driver,
+        events: &mut Vec<LinkEvent>,
+    ) -> Result<()> {
+        match outcome {
+            Outcome::Ended(result) => return self.ended(token, result, events),
+            Outcome::Missed => self.socket.repeat_cancel(token.action, driver),
+            Outcome::Unpinned => {
+                if let (End::Server(server), Some(pin)) = (&mut self.end, token.pin) {
+                    server.pins.unpinned(pin);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn ended(
+        &mut self,
+        token: Token,
+        result: io::Result<usize>,
+        events: &mut Vec<LinkEvent>,
+    ) -> Result<()> {
+        self.socket.ended(token.action);
+        let moved = *result.as_ref().unwrap_or(&0);
+        match (&mut self.end, token.action) {
+            (End::Reader(reader), Action::Receive) => reader.received(moved, events)?,
+            (End::Reader(reader), Action::Send) => reader.sent(moved),
+            (End::Reader(reader), Action::Watch) if result.is_ok() => reader.hang_up(),
+            // SAFETY: the kernel says that it wrote this much.
+            (End::Server(server), Action::Receive) => unsafe { server.received(moved) },
+            (End::Server(server), Action::Send) => server.sent(moved),
+            (_, Action::Watch) => {}
+        }
+        match result {
+            Ok(0) if token.action == Action::Receive => Err(peer_closed()),
+            Err(cause) if !self.can_retry(token, &cause) => {
+                Err(Error::os(ErrorKind::Connection, "use the lane's connection", cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn can_retry(&mut self, token: Token, cause: &io::Error) -> bool {
+        match (&mut self.end, cause.raw_os_error()) {
+            (_, Some(libc::ECANCELED | libc::EINTR | libc::EAGAIN)) => true,
+            (End::Server(server), _) if token.pin.is_some() => server.pins.fall_back(cause),
+            _ => false,
+        }
+    }
+
+    /// Lets go of whatever the kernel is through with, on a closed lane.
+    pub(super) fn wind_down(&mut self, events: &mut Vec<LinkEvent>) {
+        match &mut self.end {
+            End::Reader(reader) if self.socket.is_idle(Action::Receive) => {
+                reader.interrupt_all(events);
+            }
+            End::Reader(_) => {}
+            End::Server(server) => server.discard(),
+        }
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        let pinned = matches!(&self.end, End::Server(server) if !server.pins.is_empty());
+        self.closed && self.socket.is_quiet() && !pinned
+    }
+
+    /// Leaks a closed lane's socket, and all the memory that its operations may still touch.
+    pub(super) fn abandon(mut self, why: &Error, events: &mut Vec<LinkEvent>) {
+        match &mut self.end {
+            End::Reader(reader) => reader.abandon(why, events),
+            End::Server(server) => server.discard(),
+        }
+        if !self.is_finished() {
+            tracing::error!(lane = self.id.0, %why, "leaking a tcp lane and the memory it uses");
+            std::mem::forget(self);
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! The `tcp` lanes of one port.
+
+use std::collections::HashMap;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use slab::Slab;
+
+use super::driver::{Action, Driver, Outcomes};
+use super::epoll::Epoll;
+use super::lane::{End, Lane};
+use super::pins::Policy;
+use super::reader::{Reader, interrupted};
+use super::server::{BufferQueue, Server};
+use super::socket::Socket;
+use super::{frame, vectors};
+use crate::backend::{Backend, Context};
+use crate::chunk::{Chunk, ChunkId, Run};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Completion, LaneId, LinkEvent};
+use crate::pool::PoolId;
+use crate::setup::{self, Role};
+
+/// How long a dropped backend waits for the kernel to end its operations, before it leaks.
+const DRAIN_LIMIT: Duration = Duration::from_secs(1);
+
+pub(super) struct Lanes {
+    context: Context,
+    driver: Box<dyn Driver>,
+    /// Why the driver is beyond use. Its outcomes would name lanes that are gone.
+    driver_fault: Option<Error>,
+    /// Open lanes, and closed ones that the kernel is not through with.
+    lanes: Slab<Lane>,
+    /// The keys of the open ones.
+    keys: HashMap<LaneId, usize>,
+    /// The lanes to pump next. Others cost a turn nothing.
+    scheduled: Vec<usize>,
+    buffers: BufferQueue,
+    outcomes: Outcomes,
+}
+
+impl Lanes {
+    pub(super) fn new(context: Context, driver: Box<dyn Driver>) -> Self {
+        Self {
+            context,
+            driver,
+            driver_fault: None,
+            lanes: Slab::new(),
+            keys: HashMap::new(),
+            scheduled: Vec::new(),
+            buffers: BufferQueue::default(),
+            outcomes: Vec::new(),
+        }
+    }
+
+    fn schedule(&mut self, key: usize) {
+        if !std::mem::replace(&mut self.lanes[key].scheduled, true) {
+            self.scheduled.push(key);
+        }
+    }
+
+    fn close(&mut self, key: usize, why: Error, events: &mut Vec<LinkEvent>) {
+        let lane = &mut self.lanes[key];
+        if !std::mem::replace(&mut lane.closed, true) {
+            lane.socket.abort(&mut *self.driver);
+            self.keys.remove(&lane.id);
+            self.buffers.leave(key as u32);
+            events.push(LinkEvent::Closed(lane.id, why));
+            self.schedule(key);
+        }
+    }
+
+    fn close_all(&mut self, why: &Error, events: &mut Vec<LinkEvent>) {
+        for key in self.keys.values().copied().collect::<Vec<_>>() {
+            self.close(key, why.clone(), events);
+        }
+    }
+
+    /// Lets the scheduled lanes start operations. Returns whether the queue for buffers has moved.
+    fn pump(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+        let first_in_queue = self.buffers.first();
+        if let Some(key) = first_in_queue {
+            self.schedule(key as usize);
+        }
+        let count = self.scheduled.len();
+        for index in 0..count {
+            let key = self.scheduled[index];
+            let lane = &mut self.lanes[key];
+            if !lane.closed
+                && let Err(why) = lane.pump(&mut *self.driver, &self.context, &mut self.buffers)
+            {
+                self.close(key, why, events);
+            }
+            let lane = &mut self.lanes[key];
+            lane.scheduled = false;
+            if lane.closed {
+                lane.wind_down(events);
+            }
+            if lane.is_finished() {
+                self.driver.remove(key as u32, lane.socket.fd());
+                self.lanes.remove(key);
+            } else if lane.due().is_some() {
+                self.schedule(key);
+            }
+        }
+        self.scheduled.drain(..count);
+        self.buffers.first() != first_in_queue
+    }
+
+    /// Lets the driver work, and hands each lane its outcomes. Returns whether there was work.
+    fn drive(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+        if self.replace_failed_driver().is_err() {
+            return false;
+        }
+        let mut outcomes = std::mem::take(&mut self.outcomes);
+        let result = self.driver.turn(&mut outcomes);
+        for (token, outcome) in outcomes.drain(..) {
+            let key = token.lane as usize;
+            // Word of a missed cancel can outlive its lane.
+            let Some(lane) = self.lanes.get_mut(key) else { continue };
+            if let Err(why) = lane.handle(token, outcome, &mut *self.driver, events) {
+                self.close(key, why, events);
+            }
+            self.schedule(key);
+        }
+        self.outcomes = outcomes;
+        result.unwrap_or_else(|cause| {
+            let why = Error::os(ErrorKind::Device, "drive tcp lanes", cause);
+            self.abandon_all(&why, events);
+            self.driver_fault = Some(why);
+            true
+        })
+    }
+
+    /// A driver can fail, as when a seccomp filter is installed late. New lanes then use epoll.
+    fn replace_failed_driver(&mut self) -> Result<()> {
+        if let Some(fault) = &self.driver_fault {
+            self.driver = Box::new(Epoll::new().map_err(|_| fault.clone())?);
+            self.driver_fault = None;
+        }
+        Ok(())
+    }
+
+    fn abandon_all(&mut self, why: &Error, events: &mut Vec<LinkEvent>) {
+        self.close_all(why, events);
+        self.scheduled.clear();
+        for lane in self.lanes.drain() {
+            lane.abandon(why, events);
+        }
+    }
+}
+
+impl Backend for Lanes {
+    fn attach(&mut self, id: LaneId, lane: setup::Lane, stream: TcpStream) -> Result<()> {
+        self.replace_failed_driver()?;
+        let key = self.lanes.vacant_key();
+        self.driver
+            .add(key as u32, stream.as_fd())
+            .map_err(|cause| Error::os(ErrorKind::Connection, "watch a lane's socket", cause))?;
+        let end = match lane.role {
+            Role::Reader => End::Reader(Reader::new()),
+            Role::Server if self.driver.can_zero_copy() => End::Server(Server::new(Policy::new(
+                self.context.transport.options.zero_copy,
+                &stream,
+            ))),
+            Role::Server => End::Server(Server::new(Policy::Never)),
+        };
+        let socket = Socket::new(stream, key as u32);
+        self.lanes.insert(Lane { id, socket, end, closed: false, scheduled: false });
+        self.keys.insert(id, key);
+        self.schedule(key);
+        Ok(())
+    }
+
+    fn writes_in_place(&self, _lane: LaneId, chunk: &Chunk) -> bool {
+        let spans = frame::merged(chunk.runs.iter().map(Run::destination_span));
+        !chunk.destination.pool().on_device() && !vectors::are_tiny(spans, chunk.bytes)
+    }
+
+    fn submit(&mut self, lane: LaneId, chunk: Chunk, events: &mut Vec<LinkEvent>) {
+        let Some(&key) = self.keys.get(&lane) else { return events.push(interrupted(chunk)) };
+        match &mut self.lanes[key].end {
+            End::Reader(reader) => reader.submit(chunk),
+            End::Server(_) => {
+                let why =
+                    Error::invalid("this end of the lane serves; read on one that it proposed");
+                events.push(LinkEvent::Completed(chunk.id, Completion::Failed(why)));
+            }
+        }
+        self.schedule(key);
+    }
+
+    fn cancel(&mut self, lane: LaneId, chunk: ChunkId, events: &mut Vec<LinkEvent>) {
+        let Some(&key) = self.keys.get(&lane) else { return };
+        let Lane { socket, end, .. } = &mut self.lanes[key];
+        if let End::Reader(reader) = end
+            && reader.cancel(chunk, events)
+        {
+            socket.cancel(Action::Receive, &mut *self.driver);
+        }
+    }
+
+    fn fence(&mut self, lane: LaneId, events: &mut Vec<LinkEvent>) {
+        if let Some(&key) = self.keys.get(&lane) {
+            self.close(key, Error::new(ErrorKind::Connection, "the lane was fenced"), events);
+        }
+    }
+
+    fn revoke(&mut self, pool: PoolId, events: &mut Vec<LinkEvent>) {
+        for key in self.keys.values().copied().collect::<Vec<_>>() {
+            let Lane { socket, end: End::Server(server), .. } = &mut self.lanes[key] else {
+                continue;
+            };
+            match server.revoke(pool, socket, &mut *self.driver) {
+                Ok(()) => self.schedule(key),
+                Err(why) => self.close(key, why, events),
+            }
+        }
+    }
+
+    fn turn(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+        let known = events.len();
+        let busy = self.pump(events) | self.drive(events);
+        // Answer a request in the turn that brought it, but don't hold a completion back.
+        if busy && events.len() == known {
+            self.pump(events);
+            self.drive(events);
+        }
+        busy
+    }
+
+    fn prepare_to_sleep(&mut self) -> Option<Instant> {
+        if !self.driver.prepare_to_sleep() && self.driver_fault.is_none() {
+            return Some(Instant::now());
+        }
+        self.scheduled.iter().map(|&key| self.lanes[key].due().unwrap_or_else(Instant::now)).min()
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.driver.fd()
+    }
+}
+
+impl Drop for Lanes {
+    fn drop(&mut self) {
+        let events = &mut Vec::new();
+        let why = Error::new(ErrorKind::Device, "the kernel did not end the lane's operations");
+        self.close_all(&why, events);
+        let deadline = Instant::now() + DRAIN_LIMIT;
+        while !self.lanes.is_empty() && Instant::now() < deadline {
+            if !self.turn(events) && !self.lanes.is_empty() && self.prepare_to_sleep().is_none() {
+                let fds = &mut [PollFd::from_borrowed_fd(self.fd(), PollFlags::IN)];
+                // Whatever ends the wait, the loop turns again.
+                let _ =
+                    rustix::event::poll(fds, Some(&Timespec { tv_sec: 0, tv_nsec: 10_000_000 }));
+            }
+        }
+        self.abandon_all(&why, events);
+    }
+}

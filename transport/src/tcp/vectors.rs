@@ -1,0 +1,104 @@
+//! The list of memory for one send or receive.
+
+use crate::chunk::Span;
+use crate::pool::Pool;
+
+/// The kernel's `UIO_MAXIOV`.
+const MAX_VECTORS: usize = 1024;
+/// An operation takes no further reply once it has this many bytes, which keeps a turn short.
+const BATCH_BYTES: usize = 1 << 20;
+
+/// Pieces smaller than this, on average, move faster packed into a buffer than as one vector each.
+const TINY_PIECE_BYTES: usize = 512;
+/// With so few pieces, taking a buffer costs more than it saves.
+const FEW_PIECES: usize = 64;
+
+/// Whether spans, in which those that touch are merged, are worth packing.
+pub(super) fn are_tiny(spans: impl Iterator<Item = Span>, bytes: usize) -> bool {
+    let pieces: usize = spans.map(|span| span.count as usize).sum();
+    pieces > FEW_PIECES && bytes < pieces * TINY_PIECE_BYTES
+}
+
+/// Describes a stretch of the stream. What is pushed after the list is full is left for next time.
+#[derive(Default)]
+pub(super) struct Vectors {
+    list: Vec<libc::iovec>,
+    bytes: usize,
+    /// Bytes still to pass over, as an earlier operation has moved them.
+    skip: usize,
+}
+
+impl Vectors {
+    /// Starts afresh, leaving out the first `skip` bytes that are pushed.
+    pub(super) fn reset(&mut self, skip: usize) {
+        self.list.clear();
+        self.bytes = 0;
+        self.skip = skip;
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    pub(super) fn wants_more(&self) -> bool {
+        self.bytes < BATCH_BYTES && !self.is_full()
+    }
+
+    fn is_full(&self) -> bool {
+        self.list.len() == MAX_VECTORS
+    }
+
+    pub(super) fn as_mut_ptr(&mut self) -> *mut libc::iovec {
+        self.list.as_mut_ptr()
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, start: *const u8, len: usize) {
+        let skipped = self.skip.min(len);
+        self.skip -= skipped;
+        let (start, len) = (start.wrapping_add(skipped).cast_mut().cast(), len - skipped);
+        if len == 0 || self.is_full() {
+            return;
+        }
+        self.bytes += len;
+        match self.list.last_mut() {
+            Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == start => {
+                last.iov_len += len;
+            }
+            _ => self.list.push(libc::iovec { iov_base: start, iov_len: len }),
+        }
+    }
+
+    /// Pushes `len` bytes by using the `room` bytes at `start` over and over.
+    pub(super) fn push_repeated(&mut self, start: *const u8, room: usize, len: usize) {
+        for offset in (0..len).step_by(room) {
+            self.push(start, room.min(len - offset));
+        }
+    }
+
+    /// Pushes spans that were checked against `pool`.
+    pub(super) fn push_spans(&mut self, pool: &Pool, spans: impl Iterator<Item = Span>) {
+        let regions = pool.regions();
+        for Span { place, len, count } in spans {
+            let (len, count, stride) = (len as usize, count as usize, place.stride as usize);
+            let (len, count) = if stride == len { (len * count, 1) } else { (len, count) };
+            if self.skip >= len * count {
+                self.skip -= len * count;
+                continue;
+            }
+            let start = regions[place.region as usize].pointer(place.offset);
+            let first = if self.skip < len { 0 } else { self.skip / len };
+            self.skip -= first * len;
+            for index in first..count {
+                if self.is_full() {
+                    return;
+                }
+                self.push(start.wrapping_add(index * stride), len);
+            }
+        }
+    }
+}
