@@ -3,6 +3,9 @@
 #![allow(dead_code)]
 
 mod error;
+mod layout;
+mod plan;
 mod wire;
 
 pub use error::{Error, ErrorKind};
+pub use layout::{Axis, Blocks, Component, KvShape, LayerGroup, Layout};

@@ -1,0 +1,156 @@
+//! A geometry on the wire, as docs/layouts.md specifies it.
+//!
+//! Numbers are LEB128. Groups and forms are records behind their length, and readers skip what
+//! follows the fields they know. A change that readers must understand sets a feature bit.
+
+use super::geometry::{
+    Form, Geometry, Group, Layer, MAX_COMPONENTS, MAX_FINGERPRINT_BYTES, MAX_GROUPS, Origin,
+};
+use crate::error::{Error, Result};
+use crate::wire::cursor::Cursor;
+
+const NO_FEATURES: u64 = 0;
+const PER_BLOCK: u64 = 1;
+
+impl Geometry {
+    /// Appends the encoding, which the limits of a geometry keep under 1 MiB.
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        let (rank, group_size) = self.rank();
+        put(out, [NO_FEATURES, rank.into(), group_size.into()]);
+        put_record(out, |out| out.extend_from_slice(self.fingerprint()));
+        put(out, [self.groups().len() as u64]);
+        for group in self.groups() {
+            put_record(out, |out| put_group(out, group));
+        }
+    }
+
+    /// Reads a peer's geometry, in time and memory that are linear in `bytes`.
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        let input = &mut Cursor(bytes);
+        let features = number(input)?;
+        if features != NO_FEATURES {
+            return Err(Error::mismatch(format!(
+                "the peer's layout needs features ({features:#x}) that this release lacks; upgrade"
+            )));
+        }
+        let rank = (small(input)?, small(input)?);
+        let fingerprint = record(input)?.0;
+        if fingerprint.len() > MAX_FINGERPRINT_BYTES {
+            return Err(malformed("its fingerprint is too long"));
+        }
+        let mut components_left = MAX_COMPONENTS;
+        let groups = (0..count(input, MAX_GROUPS)?)
+            .map(|_| group(&mut record(input)?, &mut components_left))
+            .collect::<Result<_>>()?;
+        Self::new(fingerprint.to_vec(), rank, groups).map_err(|problem| malformed(&problem))
+    }
+}
+
+fn put_group(out: &mut Vec<u8>, group: &Group) {
+    put(out, [group.space, group.blocks, group.block_tokens].map(u64::from));
+    put(out, [group.kinds.len() as u64]);
+    for layers in group.layers.chunk_by(|a, b| a.kind == b.kind) {
+        let forms = &group.kinds[layers[0].kind];
+        put(out, [forms.len() as u64, layers.len() as u64]);
+        for form in forms {
+            put_record(out, |out| put_form(out, form));
+        }
+        for layer in layers {
+            put(out, [layer.number.into()]);
+            for origin in &layer.origins {
+                put(out, [origin.region.into(), origin.offset]);
+            }
+        }
+    }
+}
+
+fn put_form(out: &mut Vec<u8>, form: &Form) {
+    put(out, [if form.per_block { PER_BLOCK } else { 0 }, form.cell]);
+    put(out, [form.heads.start, form.heads.end, form.total_heads].map(u64::from));
+    put(out, [form.replica.0, form.replica.1].map(u64::from));
+    put(out, [form.block_stride, form.token_stride, form.head_stride]);
+}
+
+fn put<const N: usize>(out: &mut Vec<u8>, numbers: [u64; N]) {
+    for mut number in numbers {
+        while number >= 0x80 {
+            out.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        out.push(number as u8);
+    }
+}
+
+fn put_record(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
+    let mut record = Vec::new();
+    fill(&mut record);
+    put(out, [record.len() as u64]);
+    out.append(&mut record);
+}
+
+fn group(input: &mut Cursor, components_left: &mut usize) -> Result<Group> {
+    let mut group = Group::new(small(input)?, small(input)?, small(input)?);
+    for kind in 0..count(input, MAX_COMPONENTS)? {
+        let (forms, layers) = (count(input, MAX_COMPONENTS)?, count(input, MAX_COMPONENTS)?);
+        if !(1..=*components_left).contains(&(forms * layers)) {
+            return Err(malformed("it has an empty series of layers, or too many components"));
+        }
+        *components_left -= forms * layers;
+        group.kinds.push((0..forms).map(|_| form(&mut record(input)?)).collect::<Result<_>>()?);
+        for _ in 0..layers {
+            let number = small(input)?;
+            let origins = (0..forms).map(|_| origin(input)).collect::<Result<_>>()?;
+            group.layers.push(Layer { number, kind, origins });
+        }
+    }
+    Ok(group)
+}
+
+fn form(input: &mut Cursor) -> Result<Form> {
+    Ok(Form {
+        per_block: number(input)? & PER_BLOCK != 0,
+        cell: number(input)?,
+        heads: small(input)?..small(input)?,
+        total_heads: small(input)?,
+        replica: (small(input)?, small(input)?),
+        block_stride: number(input)?,
+        token_stride: number(input)?,
+        head_stride: number(input)?,
+    })
+}
+
+fn origin(input: &mut Cursor) -> Result<Origin> {
+    Ok(Origin { region: small(input)?, offset: number(input)? })
+}
+
+fn record<'a>(input: &mut Cursor<'a>) -> Result<Cursor<'a>> {
+    let len = small(input)?;
+    input.take(len as usize).map(Cursor)
+}
+
+fn count(input: &mut Cursor, limit: usize) -> Result<usize> {
+    match small(input)? as usize {
+        count if count <= limit => Ok(count),
+        count => Err(malformed(&format!("it lists {count} entries, where {limit} are allowed"))),
+    }
+}
+
+fn small(input: &mut Cursor) -> Result<u32> {
+    number(input)?.try_into().map_err(|_| malformed("a number exceeds 32 bits"))
+}
+
+fn number(input: &mut Cursor) -> Result<u64> {
+    let mut number = 0;
+    for shift in (0..63).step_by(7) {
+        let byte = input.u8()?;
+        number |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Ok(number);
+        }
+    }
+    Err(malformed("a number exceeds 63 bits"))
+}
+
+fn malformed(problem: &str) -> Error {
+    Error::protocol(format!("the peer sent a malformed layout: {problem}"))
+}

@@ -1,0 +1,310 @@
+//! A checked layout, ours or a peer's.
+
+use std::fmt;
+use std::ops::Range;
+
+pub(super) const MAX_GROUPS: usize = 256;
+/// Over all layers of all groups.
+pub(super) const MAX_COMPONENTS: usize = 8192;
+pub(super) const MAX_FINGERPRINT_BYTES: usize = 1024;
+const MAX_REGIONS: u32 = kvferry_transport::Pool::MAX_REGIONS as u32;
+const MAX_RANKS: u32 = 1 << 16;
+const MAX_SLOTS: u32 = 1 << 26;
+/// The cells of one component in one block. Their length fits a run's `u32`.
+const MAX_PAGE_BYTES: u64 = 1 << 31;
+/// Bounds every offset and stride, so that sums of a few of them cannot overflow.
+const MAX_OFFSET: u64 = 1 << 56;
+
+/// A layout within the limits above, in which no component overlaps itself.
+///
+/// Only [`Layout::validate`](super::Layout::validate) also keeps components apart from each other
+/// and within their regions. A peer's geometry needs neither, since we only read from it.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    fingerprint: Vec<u8>,
+    rank: (u32, u32),
+    groups: Vec<Group>,
+    slots: u32,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Group {
+    /// The first group that draws on the same block ids; often this one.
+    pub(super) space: u32,
+    /// The lease slot of block 0.
+    pub(super) first_slot: u32,
+    pub(crate) blocks: u32,
+    pub(crate) block_tokens: u32,
+    /// Lists of components, each shared by a series of like layers.
+    pub(super) kinds: Vec<Box<[Form]>>,
+    /// In ascending order of number.
+    pub(crate) layers: Vec<Layer>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Layer {
+    pub(crate) number: u32,
+    /// Index into the group's kinds.
+    pub(crate) kind: usize,
+    /// One for each component of the kind.
+    pub(crate) origins: Box<[Origin]>,
+}
+
+/// Where a component's first cell lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Origin {
+    pub(crate) region: u32,
+    pub(crate) offset: u64,
+}
+
+/// All of a component but its origin.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Form {
+    pub(crate) cell: u64,
+    pub(crate) heads: Range<u32>,
+    pub(crate) total_heads: u32,
+    /// Which of how many tensor-parallel copies of these heads this is, if known.
+    pub(crate) replica: (u32, u32),
+    pub(crate) per_block: bool,
+    pub(crate) block_stride: u64,
+    pub(crate) token_stride: u64,
+    pub(crate) head_stride: u64,
+}
+
+impl Group {
+    pub(super) fn new(space: u32, blocks: u32, block_tokens: u32) -> Self {
+        Self { space, first_slot: 0, blocks, block_tokens, kinds: Vec::new(), layers: Vec::new() }
+    }
+
+    /// The components of the layer at this index.
+    pub(crate) fn forms(&self, layer: usize) -> &[Form] {
+        &self.kinds[self.layers[layer].kind]
+    }
+
+    /// The indices of the layers whose numbers are in `numbers`.
+    pub(crate) fn layers_in(&self, numbers: &Range<u32>) -> Range<usize> {
+        let index = |number| self.layers.partition_point(|layer| layer.number < number);
+        index(numbers.start)..index(numbers.end.max(numbers.start))
+    }
+
+    pub(super) fn has_per_block_cells(&self) -> bool {
+        self.kinds.iter().flatten().any(|form| form.per_block)
+    }
+}
+
+impl Geometry {
+    /// Checks what the caller or a peer stated. The error is a sentence for either.
+    pub(super) fn new(
+        fingerprint: Vec<u8>,
+        rank: (u32, u32),
+        mut groups: Vec<Group>,
+    ) -> Result<Self, String> {
+        if fingerprint.len() > MAX_FINGERPRINT_BYTES {
+            return Err(format!(
+                "a fingerprint has at most {MAX_FINGERPRINT_BYTES} bytes, not {}; use a hash",
+                fingerprint.len()
+            ));
+        }
+        if rank.0 >= rank.1 || rank.1 > MAX_RANKS {
+            return Err(format!(
+                "rank {} of {} is out of range: ranks count from 0, in groups of up to {MAX_RANKS}",
+                rank.0, rank.1
+            ));
+        }
+        if !(1..=MAX_GROUPS).contains(&groups.len()) {
+            return Err(format!("a layout has 1 to {MAX_GROUPS} groups, not {}", groups.len()));
+        }
+        for (index, group) in groups.iter().enumerate() {
+            check_group(index, group)?;
+        }
+        let slots = number_slots(&mut groups)?;
+        let geometry = Self { fingerprint, rank, groups, slots };
+        let components = geometry.components().count();
+        if !(1..=MAX_COMPONENTS).contains(&components) {
+            return Err(format!(
+                "a layout has 1 to {MAX_COMPONENTS} components in all its layers, not {components}"
+            ));
+        }
+        geometry.components().try_for_each(|placed| placed.check())?;
+        Ok(geometry)
+    }
+
+    /// The size of the lease table: one slot for each block id of each id space.
+    pub(crate) fn slots(&self) -> u32 {
+        self.slots
+    }
+
+    /// The worker's rank, and the size of its group.
+    pub(crate) fn rank(&self) -> (u32, u32) {
+        self.rank
+    }
+
+    /// From the lowest to the highest global layer of any group.
+    pub(crate) fn layers(&self) -> Range<u32> {
+        let first = self.groups.iter().filter_map(|group| group.layers.first());
+        let last = self.groups.iter().filter_map(|group| group.layers.last());
+        let start = first.map(|layer| layer.number).min().unwrap_or(0);
+        start..last.map(|layer| layer.number + 1).max().unwrap_or(0)
+    }
+
+    /// The tokens in a block of `group`; 1 if there is no such group.
+    pub(crate) fn block_tokens(&self, group: u16) -> u32 {
+        self.groups.get(usize::from(group)).map_or(1, |group| group.block_tokens)
+    }
+
+    pub(crate) fn fingerprint(&self) -> &[u8] {
+        &self.fingerprint
+    }
+
+    pub(crate) fn groups(&self) -> &[Group] {
+        &self.groups
+    }
+
+    /// Every component, by group and then by layer.
+    pub(super) fn components(&self) -> impl Iterator<Item = Placed<'_>> {
+        self.groups.iter().enumerate().flat_map(|(group_index, group)| {
+            group.layers.iter().flat_map(move |layer| {
+                let components = group.kinds[layer.kind].iter().zip(&layer.origins).enumerate();
+                components.map(move |(index, (form, &origin))| Placed {
+                    group_index,
+                    group,
+                    layer: layer.number,
+                    index,
+                    form,
+                    origin,
+                })
+            })
+        })
+    }
+}
+
+fn check_group(index: usize, group: &Group) -> Result<(), String> {
+    if group.blocks == 0 || group.block_tokens == 0 {
+        return Err(format!(
+            "group {index} has {} blocks of {} tokens; neither may be 0",
+            group.blocks, group.block_tokens
+        ));
+    }
+    let mut least = 0;
+    for layer in &group.layers {
+        if !(least..u32::MAX).contains(&layer.number) {
+            return Err(format!("group {index} has a layer {} out of range", layer.number));
+        }
+        if layer.origins.is_empty() {
+            return Err(format!("layer {} of group {index} has no components", layer.number));
+        }
+        least = layer.number + 1;
+    }
+    Ok(())
+}
+
+/// Gives each id space its part of the lease table, and returns the table's size.
+fn number_slots(groups: &mut [Group]) -> Result<u32, String> {
+    let mut slots = 0u32;
+    for index in 0..groups.len() {
+        let (space, blocks) = (groups[index].space as usize, groups[index].blocks);
+        if space == index {
+            groups[index].first_slot = slots;
+            slots = slots.saturating_add(blocks);
+        } else if space > index || groups[space].space as usize != space {
+            return Err(format!("group {index} shares ids with group {space}, which owns none"));
+        } else if groups[space].blocks != blocks {
+            return Err(format!(
+                "group {index} has {blocks} blocks, but shares ids with group {space}, which has {}",
+                groups[space].blocks
+            ));
+        } else {
+            groups[index].first_slot = groups[space].first_slot;
+        }
+    }
+    if slots > MAX_SLOTS {
+        return Err(format!("a layout has at most {MAX_SLOTS} block ids, not {slots}"));
+    }
+    Ok(slots)
+}
+
+/// A component with its surroundings. It displays as its name.
+#[derive(Clone, Copy)]
+pub(super) struct Placed<'a> {
+    pub(super) group_index: usize,
+    pub(super) group: &'a Group,
+    pub(super) layer: u32,
+    pub(super) index: usize,
+    pub(super) form: &'a Form,
+    pub(super) origin: Origin,
+}
+
+/// An axis of a component.
+#[derive(Clone, Copy)]
+pub(super) struct Dimension {
+    name: &'static str,
+    pub(super) count: u64,
+    pub(super) stride: u64,
+}
+
+impl Placed<'_> {
+    /// Blocks, tokens and heads, in this order.
+    pub(super) fn dimensions(&self) -> [Dimension; 3] {
+        let form = self.form;
+        let tokens = if form.per_block { 1 } else { self.group.block_tokens };
+        [
+            Dimension { name: "block", count: self.group.blocks.into(), stride: form.block_stride },
+            Dimension { name: "token", count: tokens.into(), stride: form.token_stride },
+            Dimension { name: "head", count: form.heads.len() as u64, stride: form.head_stride },
+        ]
+    }
+
+    /// The offset after the last cell.
+    pub(super) fn end(&self) -> u64 {
+        let first_cell_end = self.origin.offset.saturating_add(self.form.cell);
+        self.dimensions().iter().fold(first_cell_end, |end, dimension| {
+            end.saturating_add(dimension.stride.saturating_mul(dimension.count - 1))
+        })
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let Form { cell, ref heads, total_heads, replica, .. } = *self.form;
+        if heads.is_empty() || heads.end > total_heads {
+            return Err(format!("{self} holds the heads {heads:?} of {total_heads}"));
+        }
+        if replica.0 >= replica.1 || replica.1 > MAX_RANKS {
+            return Err(format!("{self} is copy {} of {}", replica.0, replica.1));
+        }
+        if self.origin.region >= MAX_REGIONS {
+            return Err(format!(
+                "{self} lies in region {}, but a layout has at most {MAX_REGIONS}",
+                self.origin.region
+            ));
+        }
+        let mut dimensions = self.dimensions();
+        let page = cell.saturating_mul(dimensions[1].count).saturating_mul(dimensions[2].count);
+        if !(1..=MAX_PAGE_BYTES).contains(&page) {
+            return Err(format!(
+                "{self} has {page} bytes a block, where 1 to {MAX_PAGE_BYTES} are allowed"
+            ));
+        }
+        if dimensions.iter().map(|dimension| dimension.stride).fold(self.end(), u64::max)
+            > MAX_OFFSET
+        {
+            return Err(format!("{self} reaches beyond byte {MAX_OFFSET} of its region"));
+        }
+        dimensions.sort_by_key(|dimension| dimension.stride);
+        let mut spanned = cell;
+        for Dimension { name, count, stride } in dimensions {
+            if count > 1 && stride < spanned {
+                return Err(format!(
+                    "{self} overlaps itself: its {name} stride is {stride} bytes, \
+                     but one {name} spans {spanned}"
+                ));
+            }
+            spanned += stride * (count - 1);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Placed<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "component {} of layer {} in group {}", self.index, self.layer, self.group_index)
+    }
+}

@@ -1,0 +1,112 @@
+//! Collects runs, and merges each with the one before where it can.
+
+use kvferry_transport::{Place, Run};
+
+/// Runs in the order given, with at most `u32::MAX` bytes in all.
+pub(crate) struct RunList {
+    closed: Vec<Run>,
+    /// The latest run, whose pieces may still grow; none if its count is 0. Longer pieces are worth
+    /// more than fewer runs, so it joins a strided series only once it has stopped growing.
+    open: Run,
+    /// The longest stride with which two lone pieces start a series. Scattered blocks would pair up
+    /// at random otherwise, which costs a mispredicted branch and saves little.
+    reach: u64,
+}
+
+impl RunList {
+    pub(crate) fn with_capacity(runs: usize) -> Self {
+        Self { closed: Vec::with_capacity(runs), open: Run::default(), reach: 0 }
+    }
+
+    pub(super) fn set_reach(&mut self, reach: u64) {
+        self.reach = reach.min(u32::MAX.into());
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, run: Run) {
+        if !lengthen(&mut self.open, &run) {
+            self.close();
+            self.open = run;
+        }
+    }
+
+    pub(crate) fn finish(mut self) -> Vec<Run> {
+        self.close();
+        self.closed
+    }
+
+    #[inline(always)]
+    fn close(&mut self) {
+        let (run, reach) = (self.open, self.reach);
+        if run.count > 0 && !self.closed.last_mut().is_some_and(|last| extend(last, &run, reach)) {
+            self.closed.push(run);
+        }
+    }
+}
+
+#[inline(always)]
+fn same_regions(a: &Run, b: &Run) -> bool {
+    a.source.region == b.source.region && a.destination.region == b.destination.region
+}
+
+#[inline(always)]
+fn strides(run: &Run) -> (u32, u32) {
+    (run.source.stride, run.destination.stride)
+}
+
+/// Merges `next` if each of its pieces directly follows a piece of `run`, on both sides.
+#[inline(always)]
+fn lengthen(run: &mut Run, next: &Run) -> bool {
+    let follows = |a: &Place, b: &Place| a.offset + u64::from(run.len) == b.offset;
+    if !(follows(&run.source, &next.source)
+        && follows(&run.destination, &next.destination)
+        && run.count == next.count
+        && same_regions(run, next))
+    {
+        return false;
+    }
+    let len = run.len + next.len;
+    if run.count > 1 {
+        let (source, destination) = strides(run);
+        if strides(next) != (source, destination) || len > source.min(destination) {
+            return false;
+        }
+        if (source, destination) == (len, len) {
+            (run.len, run.count) = (len * run.count, 1);
+            return true;
+        }
+    }
+    run.len = len;
+    true
+}
+
+/// Merges `next` if its pieces continue the series of `run`, on both sides.
+#[inline(always)]
+fn extend(run: &mut Run, next: &Run, reach: u64) -> bool {
+    // A step backwards wraps to a distance that no stride has.
+    let source = next.source.offset.wrapping_sub(run.source.offset);
+    let destination = next.destination.offset.wrapping_sub(run.destination.offset);
+    if run.count == 1 {
+        if source.max(destination) > reach || next.count > 1 || !same_regions(run, next) {
+            return false;
+        }
+        if lengthen(run, next) {
+            return true;
+        }
+        if run.len != next.len || source.min(destination) < run.len.into() {
+            return false;
+        }
+        (run.source.stride, run.destination.stride) = (source as u32, destination as u32);
+    } else {
+        let after = |stride: u32| u64::from(stride) * u64::from(run.count);
+        if (source, destination) != (after(run.source.stride), after(run.destination.stride))
+            || run.len != next.len
+            || (next.count > 1 && strides(next) != strides(run))
+            || !same_regions(run, next)
+        {
+            return false;
+        }
+    }
+    run.count += next.count;
+    true
+}

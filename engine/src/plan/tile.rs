@@ -1,0 +1,120 @@
+//! The copy of some tokens and heads from within one block to within another.
+
+use kvferry_transport::{Place, Run};
+
+use super::runs::RunList;
+use crate::layout::{Form, Origin};
+
+/// A component on one side of a copy, from the first head that moves.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Side {
+    pub(crate) origin: Origin,
+    pub(crate) block_stride: u64,
+    pub(crate) token_stride: u64,
+    pub(crate) head_stride: u64,
+}
+
+impl Side {
+    pub(crate) fn new(form: &Form, mut origin: Origin, first_head: u32) -> Self {
+        let Form { block_stride, token_stride, head_stride, .. } = *form;
+        origin.offset += u64::from(first_head - form.heads.start) * head_stride;
+        Self { origin, block_stride, token_stride, head_stride }
+    }
+
+    #[inline]
+    pub(crate) fn at(&self, block: u32, token: u32) -> Origin {
+        let within = u64::from(block) * self.block_stride + u64::from(token) * self.token_stride;
+        Origin { region: self.origin.region, offset: self.origin.offset + within }
+    }
+}
+
+/// A loop over tokens or heads, with its stride on each side.
+#[derive(Clone, Copy, Debug)]
+struct Repeat {
+    count: u32,
+    source: u64,
+    destination: u64,
+}
+
+impl Repeat {
+    const ONCE: Self = Self { count: 1, source: 0, destination: 0 };
+
+    /// Whether a run's 32-bit strides can express it.
+    fn fits_a_run(&self) -> bool {
+        self.source.max(self.destination) <= u32::MAX.into()
+    }
+}
+
+/// Pieces of `len` bytes in two nested loops. The inner one is the nearer in the source.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tile {
+    len: u32,
+    inner: Repeat,
+    outer: Repeat,
+}
+
+impl Tile {
+    /// `tokens` times `heads` cells of `cell` bytes, with every loop that is contiguous on both
+    /// sides folded into the length.
+    #[inline]
+    pub(crate) fn new(from: &Side, to: &Side, cell: u64, tokens: u32, heads: u32) -> Self {
+        let repeat = |count, source, destination| match count {
+            1 => Repeat::ONCE,
+            _ => Repeat { count, source, destination },
+        };
+        let mut inner = repeat(tokens, from.token_stride, to.token_stride);
+        let mut outer = repeat(heads, from.head_stride, to.head_stride);
+        if inner.count == 1 || (outer.count > 1 && outer.source < inner.source) {
+            std::mem::swap(&mut inner, &mut outer);
+        }
+        let mut len = cell;
+        while inner.source == len && inner.destination == len {
+            len *= u64::from(inner.count);
+            (inner, outer) = (outer, Repeat::ONCE);
+        }
+        Self { len: len as u32, inner, outer }
+    }
+
+    /// The runs that `emit` makes. A tile of fewer tokens or heads never makes more.
+    pub(super) fn runs(&self) -> u64 {
+        let inner = if self.inner.fits_a_run() { 1 } else { self.inner.count };
+        u64::from(inner) * u64::from(self.outer.count)
+    }
+
+    #[inline(always)]
+    pub(crate) fn emit(&self, from: Origin, to: Origin, runs: &mut RunList) {
+        if self.outer.count == 1 && self.inner.fits_a_run() {
+            runs.push(self.run(from, to, self.inner));
+        } else {
+            self.emit_several(from, to, runs);
+        }
+    }
+
+    fn emit_several(&self, from: Origin, to: Origin, runs: &mut RunList) {
+        let (unrolled, within) = match self.inner.fits_a_run() {
+            true => (Repeat::ONCE, self.inner),
+            false => (self.inner, Repeat::ONCE),
+        };
+        for outer in 0..u64::from(self.outer.count) {
+            for inner in 0..u64::from(unrolled.count) {
+                let mut run = self.run(from, to, within);
+                run.source.offset += outer * self.outer.source + inner * unrolled.source;
+                run.destination.offset +=
+                    outer * self.outer.destination + inner * unrolled.destination;
+                runs.push(run);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn run(&self, from: Origin, to: Origin, repeat: Repeat) -> Run {
+        let place =
+            |Origin { region, offset }, stride| Place { region, offset, stride: stride as u32 };
+        Run {
+            source: place(from, repeat.source),
+            destination: place(to, repeat.destination),
+            len: self.len,
+            count: repeat.count,
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! A plan, and the walk over blocks that yields the runs of one of its chunks.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvferry_transport::Run;
+
+use super::common;
+use super::cut::{Stage, cut};
+use super::runs::RunList;
+use super::tile::{Side, Tile};
+use crate::error::Result;
+use crate::layout::{Extent, Form, Geometry, Group, Origin};
+
+/// The chunks that bring the wanted part of one offered piece. Its size is independent of the
+/// number of blocks.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    route: Route,
+    /// In order of address in the source.
+    strands: Vec<Strand>,
+    stages: Vec<Stage>,
+    chunks: u32,
+    bytes: u64,
+}
+
+/// The two ends of a plan, for one group.
+#[derive(Debug)]
+pub(super) struct Route {
+    pub(super) source: Arc<Geometry>,
+    pub(super) destination: Arc<Geometry>,
+    pub(super) offer: Extent,
+    pub(super) wanted: Extent,
+}
+
+/// Heads of one component of one layer. Layers are indices into each side's group.
+#[derive(Clone, Debug)]
+pub(super) struct Strand {
+    pub(super) source_layer: u16,
+    pub(super) layer: u16,
+    pub(super) component: u16,
+    pub(super) heads: Range<u32>,
+    /// Whether it lies within the same source blocks as the strand before. Such strands form a
+    /// *bundle*, which is walked block by block rather than strand by strand.
+    pub(super) joins_previous: bool,
+}
+
+/// A strand with its addresses looked up.
+#[derive(Clone, Copy)]
+pub(super) struct Located {
+    pub(super) from: Side,
+    pub(super) to: Side,
+    pub(super) cell: u64,
+    pub(super) heads: u32,
+    pub(super) per_block: bool,
+}
+
+impl Located {
+    #[inline]
+    pub(super) fn tile(&self, tokens: u32) -> Tile {
+        Tile::new(&self.from, &self.to, self.cell, tokens, self.heads)
+    }
+}
+
+/// The positions that move. For per-block components a position is a block, not a token.
+pub(super) struct Track {
+    pub(super) positions: Range<u32>,
+    /// Positions in a block of the source and of the destination.
+    pub(super) block_sizes: (u32, u32),
+}
+
+impl Track {
+    /// The positions in the smaller kind of block.
+    pub(super) fn unit(&self) -> u32 {
+        self.block_sizes.0.min(self.block_sizes.1)
+    }
+}
+
+impl Route {
+    fn groups(&self) -> (&Group, &Group) {
+        let index = usize::from(self.offer.group);
+        (&self.source.groups()[index], &self.destination.groups()[index])
+    }
+
+    pub(super) fn track(&self, per_block: bool) -> Track {
+        let (source, destination) = self.groups();
+        let tokens = common(&self.offer.tokens, &self.wanted.tokens);
+        if !per_block {
+            let block_sizes = (source.block_tokens, destination.block_tokens);
+            return Track { positions: tokens, block_sizes };
+        }
+        // A block's cell moves once, with the last of its wanted tokens.
+        let size = source.block_tokens;
+        let is_last = tokens.end == self.wanted.tokens.end;
+        let end = if is_last { tokens.end.div_ceil(size) } else { tokens.end / size };
+        Track { positions: tokens.start / size..end, block_sizes: (1, 1) }
+    }
+
+    #[inline]
+    pub(super) fn locate(&self, strand: &Strand) -> Located {
+        let (source, destination) = self.groups();
+        let (theirs, from) = component(source, strand.source_layer, strand.component);
+        let (ours, to) = component(destination, strand.layer, strand.component);
+        Located {
+            from: Side::new(theirs, from, strand.heads.start),
+            to: Side::new(ours, to, strand.heads.start),
+            cell: ours.cell,
+            heads: strand.heads.end - strand.heads.start,
+            per_block: ours.per_block,
+        }
+    }
+
+    fn segments(&self, track: &Track, positions: Range<u32>) -> Segments<'_> {
+        let (source, destination) = self.groups();
+        let start = positions.start;
+        Segments {
+            from: Cursor::new(&self.offer, source, track.block_sizes.0, start),
+            to: Cursor::new(&self.wanted, destination, track.block_sizes.1, start),
+            left: positions.end - start,
+        }
+    }
+}
+
+#[inline]
+fn component(group: &Group, layer: u16, component: u16) -> (&Form, Origin) {
+    let (layer, component) = (usize::from(layer), usize::from(component));
+    (&group.forms(layer)[component], group.layers[layer].origins[component])
+}
+
+impl Plan {
+    /// `None` if nothing moves.
+    pub(super) fn new(
+        route: Route,
+        mut strands: Vec<Strand>,
+        chunk_bytes: usize,
+    ) -> Result<Option<Self>> {
+        let (source, _) = route.groups();
+        strands.sort_by_key(|strand| {
+            let (form, origin) = component(source, strand.source_layer, strand.component);
+            (form.per_block, origin)
+        });
+        let (stages, chunks, bytes) = cut(&route, &mut strands, chunk_bytes)?;
+        Ok((chunks > 0).then_some(Self { route, strands, stages, chunks, bytes }))
+    }
+
+    pub(crate) fn chunks(&self) -> u32 {
+        self.chunks
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// At least the bytes of a chunk, and exactly them unless it is the last part of a split page.
+    pub(crate) fn chunk_bytes(&self, index: u32) -> usize {
+        self.stage(index).map_or(0, |stage| {
+            let positions = stage.window(index, &self.route.track(stage.per_block));
+            positions.len() * stage.position_bytes as usize
+        })
+    }
+
+    /// The runs of a chunk; none only if `index` is out of range.
+    pub(crate) fn runs(&self, index: u32) -> Vec<Run> {
+        let Some(stage) = self.stage(index) else {
+            return Vec::new();
+        };
+        let track = self.route.track(stage.per_block);
+        let segments = self.route.segments(&track, stage.window(index, &track));
+        let unit = track.unit().min(segments.left);
+        let mut runs = RunList::with_capacity(stage.most_runs as usize);
+        let strands = &self.strands[stage.strands.start as usize..stage.strands.end as usize];
+        for bundle in strands.chunk_by(|_, next| next.joins_previous) {
+            let first = stage.slice(index, self.route.locate(&bundle[0]));
+            runs.set_reach(first.from.block_stride.max(first.to.block_stride));
+            match bundle {
+                [_] => walk([first], segments, unit, &mut runs),
+                [_, second] => walk([first, self.route.locate(second)], segments, unit, &mut runs),
+                _ => {
+                    for segment in segments {
+                        for strand in bundle {
+                            let strand = self.route.locate(strand);
+                            segment.emit(&strand, &strand.tile(segment.len), &mut runs);
+                        }
+                    }
+                }
+            }
+        }
+        runs.finish()
+    }
+
+    fn stage(&self, index: u32) -> Option<&Stage> {
+        let started = self.stages.partition_point(|stage| stage.first_chunk <= index);
+        self.stages[..started].last().filter(|_| index < self.chunks)
+    }
+}
+
+/// Walks a bundle that is small enough to be looked up once, with its tiles for whole blocks.
+fn walk<const N: usize>(bundle: [Located; N], segments: Segments, unit: u32, runs: &mut RunList) {
+    let whole = bundle.map(|strand| strand.tile(unit));
+    for segment in segments {
+        for (strand, whole) in bundle.iter().zip(&whole) {
+            if segment.len == unit {
+                segment.emit(strand, whole, runs);
+            } else {
+                segment.emit(strand, &strand.tile(segment.len), runs);
+            }
+        }
+    }
+}
+
+/// Positions that lie within one block on each side, given as block id and position within it.
+struct Segment {
+    from: (u32, u32),
+    to: (u32, u32),
+    len: u32,
+}
+
+impl Segment {
+    #[inline(always)]
+    fn emit(&self, strand: &Located, tile: &Tile, runs: &mut RunList) {
+        let from = strand.from.at(self.from.0, self.from.1);
+        tile.emit(from, strand.to.at(self.to.0, self.to.1), runs);
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Segments<'a> {
+    from: Cursor<'a>,
+    to: Cursor<'a>,
+    left: u32,
+}
+
+impl Iterator for Segments<'_> {
+    type Item = Segment;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Segment> {
+        if self.left == 0 {
+            return None;
+        }
+        let len = self.left.min(self.from.room()).min(self.to.room());
+        self.left -= len;
+        Some(Segment { from: self.from.advance(len)?, to: self.to.advance(len)?, len })
+    }
+}
+
+/// A position in a list of blocks.
+#[derive(Clone, Copy)]
+struct Cursor<'a> {
+    ids: &'a [u32],
+    within: u32,
+    block_size: u32,
+}
+
+impl<'a> Cursor<'a> {
+    fn new(extent: &'a Extent, group: &Group, block_size: u32, position: u32) -> Self {
+        let skipped = position / block_size - extent.tokens.start / group.block_tokens;
+        Self { ids: &extent.ids[skipped as usize..], within: position % block_size, block_size }
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.block_size - self.within
+    }
+
+    /// Moves on by at most `room`, and returns the block and position that it left.
+    #[inline(always)]
+    fn advance(&mut self, len: u32) -> Option<(u32, u32)> {
+        let (&id, rest) = self.ids.split_first()?;
+        let within = self.within;
+        self.within += len;
+        if self.within == self.block_size {
+            (self.ids, self.within) = (rest, 0);
+        }
+        Some((id, within))
+    }
+}
