@@ -34,7 +34,10 @@ pub mod sealed {
 }
 
 pub use chunk::{Chunk, ChunkId, Place, Run};
-pub use cuda::CudaEvent;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub use cuda::internals as cuda_internals;
+pub use cuda::{CudaEvent, Gpu};
 pub use error::{Error, ErrorKind};
 pub use lease::{Access, Lease, Release, SlotState};
 pub use link::{Completion, LaneId, Link, LinkEvent, LinkKind};

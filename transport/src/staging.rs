@@ -41,12 +41,19 @@ pub(crate) struct Staging(Rc<Inner>);
 
 struct Inner {
     pool: Arc<Pool>,
-    free: [Arc<Mutex<Vec<u32>>>; 2],
+    free: [Arc<Mutex<FreeList>>; 2],
     starved: [Cell<bool>; 2],
     copier: RefCell<Copier>,
     copies_running: Cell<usize>,
     /// Copies that nobody waits for, holding their memory until the GPU is through.
     abandoned: RefCell<Vec<Running>>,
+}
+
+struct FreeList {
+    slots: Vec<u32>,
+    /// Replaces the first buffer that is leaked. A GPU that fails can take all those in use with it,
+    /// and later requests still need one, if only to learn of the failure.
+    spare: Option<u32>,
 }
 
 impl Staging {
@@ -60,13 +67,14 @@ impl Staging {
                     "a port's staging takes 2 MiB to 128 GiB, not {bytes} bytes"
                 ))
             })?;
-        let memory = Memory::host_on_demand(half as usize * 2 * BUFFER_BYTES)?;
-        let pool = Arc::new(transport.register(vec![memory], half * 2)?);
+        let memory = Memory::host_on_demand((half as usize * 2 + 1) * BUFFER_BYTES)?;
+        let pool = Arc::new(transport.register(vec![memory], half * 2 + 1)?);
         transport.0.pinning.add(&pool)?;
         Ok(Self(Rc::new(Inner {
             pool,
-            free: [0..half, half..2 * half]
-                .map(|slots| Arc::new(Mutex::new(slots.rev().collect()))),
+            free: [(0..half, None), (half..2 * half, Some(2 * half))].map(|(slots, spare)| {
+                Arc::new(Mutex::new(FreeList { slots: slots.rev().collect(), spare }))
+            }),
             starved: Default::default(),
             copier: RefCell::default(),
             copies_running: Cell::new(0),
@@ -77,13 +85,13 @@ impl Staging {
     /// Takes a buffer. If there is none, try again each turn; the port turns when one comes back.
     pub(crate) fn take(&self, purpose: Purpose) -> Option<Buffer> {
         let free = self.0.free[purpose as usize].clone();
-        let slot = free.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let slot = free.lock().unwrap_or_else(PoisonError::into_inner).slots.pop();
         self.0.starved[purpose as usize].set(slot.is_none());
         let slot = slot?;
         let give_back = move |release| {
-            if release == Release::Safe {
-                free.lock().unwrap_or_else(PoisonError::into_inner).push(slot);
-            }
+            let mut free = free.lock().unwrap_or_else(PoisonError::into_inner);
+            let usable = if release == Release::Safe { Some(slot) } else { free.spare.take() };
+            free.slots.extend(usable);
         };
         let lease = self.0.pool.lease(Arc::new([slot]), Access::Exclusive, give_back).ok()?;
         Some(Buffer {
@@ -136,7 +144,7 @@ impl Staging {
                 copy,
                 pool: pool.clone(),
                 destination,
-                buffer: Some(buffer.lease.clone()),
+                buffer: buffer.lease.clone(),
                 ended: false,
             }
         });
@@ -148,7 +156,11 @@ impl Staging {
         self.0.abandoned.borrow_mut().retain_mut(|running| running.poll(&self.0).is_pending());
         let is_back = |index: usize| {
             self.0.starved[index].get()
-                && !self.0.free[index].lock().unwrap_or_else(PoisonError::into_inner).is_empty()
+                && !self.0.free[index]
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .slots
+                    .is_empty()
                 && self.0.starved[index].replace(false)
         };
         is_back(0) | is_back(1)
@@ -192,7 +204,7 @@ struct Running {
     copy: DeviceCopy,
     pool: Pool,
     destination: Option<Lease>,
-    buffer: Option<Lease>,
+    buffer: Lease,
     ended: bool,
 }
 
@@ -209,7 +221,9 @@ impl Drop for Running {
     fn drop(&mut self) {
         if !self.ended {
             self.pool.leak();
-            self.destination.take().into_iter().chain(self.buffer.take()).for_each(Lease::leak);
+            self.buffer.pool().leak();
+            // Only what the copy writes is lost. What it reads just has to stay mapped.
+            self.destination.take().unwrap_or_else(|| self.buffer.clone()).leak();
         }
     }
 }

@@ -1,0 +1,215 @@
+//! Device memory, and host memory that is pinned for it.
+
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use rustix::io::FdFlags;
+
+use super::device::{BOUNCE_BYTES, Device};
+use super::{ffi, pointer};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Memory, copy};
+
+/// Smaller allocations share a page, which a NIC would then see too.
+const GPU_PAGE: usize = 2 << 20;
+
+/// A range of one device's memory.
+pub(crate) struct DeviceMemory {
+    pub(super) device: &'static Device,
+    address: u64,
+    len: usize,
+    sync_memops: Result<()>,
+    /// `None` if we allocated the range.
+    owner: Option<Box<dyn Send + Sync>>,
+}
+
+/// A dma-buf that covers a range of device memory.
+pub(crate) struct DmaBuf {
+    pub(crate) fd: OwnedFd,
+    /// Where the range starts in it.
+    pub(crate) offset: u64,
+}
+
+impl DeviceMemory {
+    pub(crate) fn allocate(ordinal: u32, len: usize) -> Result<Self> {
+        let device = Device::get(ordinal)?;
+        let current = device.enter()?;
+        let (mut address, padded) = (0, len.next_multiple_of(GPU_PAGE));
+        // SAFETY: it stores one address.
+        let status = unsafe { (device.api().cuMemAlloc_v2)(&mut address, padded) };
+        device.check(status, format_args!("allocate {len} bytes"))?;
+        let sync_memops = pointer::sync_memops(&current, &[address]);
+        let memory = Self { device, address, len, sync_memops, owner: None };
+
+        let stream = device.bounce().stream;
+        // SAFETY: the range was just allocated, and freeing it waits for the device.
+        let status = unsafe { (device.api().cuMemsetD8Async)(address, 0, padded, stream) };
+        device.check(status, "zero new memory")?;
+        current.synchronize(stream)?;
+        Ok(memory)
+    }
+
+    /// # Safety
+    /// As for [`Memory::from_cuda_pointer`]; the range must not be empty or wrap around.
+    pub(crate) unsafe fn adopt(
+        address: u64,
+        len: usize,
+        owner: Box<dyn Send + Sync>,
+    ) -> Result<Self> {
+        let (device, allocations) = pointer::survey(address, len)?;
+        let sync_memops = pointer::sync_memops(&device.enter()?, &allocations);
+        Ok(Self { device, address, len, sync_memops, owner: Some(owner) })
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub(crate) fn ordinal(&self) -> u32 {
+        self.device.gpu.ordinal
+    }
+
+    /// The device's PCI address as sysfs spells it, such as `0000:3b:00.0`.
+    pub(crate) fn pci_address(&self) -> &str {
+        &self.device.gpu.pci_address
+    }
+
+    /// Copies out a range that is within bounds, and blocks until that is done. The bytes pass
+    /// through a buffer of ours, so even a failed GPU never holds a pointer to the caller's.
+    pub(crate) fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let current = self.device.enter()?;
+        let sources = (self.address + offset..).step_by(BOUNCE_BYTES);
+        for (part, source) in into.chunks_mut(BOUNCE_BYTES).zip(sources) {
+            let bounce = current.bounce();
+            // SAFETY: the part fits the buffer, which we hold until the copy is done.
+            unsafe {
+                let copy = current.api().cuMemcpyDtoHAsync_v2;
+                let status = copy(bounce.address, source, part.len(), bounce.stream);
+                current.check(status, "read memory")?;
+                current.synchronize(bounce.stream)?;
+                let buffer = std::ptr::with_exposed_provenance(bounce.address);
+                copy::racy(buffer, part.as_mut_ptr(), part.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// The counterpart of [`read`](Self::read).
+    pub(crate) fn write(&self, offset: u64, from: &[u8]) -> Result<()> {
+        let current = self.device.enter()?;
+        let destinations = (self.address + offset..).step_by(BOUNCE_BYTES);
+        for (part, destination) in from.chunks(BOUNCE_BYTES).zip(destinations) {
+            let bounce = current.bounce();
+            // SAFETY: the part fits the buffer, which we hold until the copy is done.
+            let status = unsafe {
+                let buffer = std::ptr::with_exposed_provenance_mut(bounce.address);
+                copy::racy(part.as_ptr(), buffer, part.len());
+                let copy = current.api().cuMemcpyHtoDAsync_v2;
+                copy(destination, bounce.address, part.len(), bounce.stream)
+            };
+            current.check(status, "write memory")?;
+            current.synchronize(bounce.stream)?;
+        }
+        Ok(())
+    }
+
+    /// Says why GPUDirect cannot be used on the range, if it cannot.
+    pub(crate) fn prepare_for_rdma(&self) -> Result<()> {
+        if !self.device.gpu.gpu_direct {
+            return Err(self.lacks("does not support GPUDirect RDMA"));
+        }
+        if self.device.needs_flush && !self.device.can_flush {
+            return Err(self.lacks("neither orders nor flushes the writes of a NIC"));
+        }
+        self.sync_memops.clone()
+    }
+
+    /// Exports the range, or says why it cannot be.
+    pub(crate) fn export_dma_buf(&self) -> Result<DmaBuf> {
+        if !self.device.gpu.dma_buf {
+            return Err(self.lacks("has no dma-buf support, which needs the open kernel modules"));
+        }
+        let page = rustix::param::page_size();
+        let offset = self.address % page as u64;
+        let (start, len) =
+            (self.address - offset, (offset as usize + self.len).next_multiple_of(page));
+        let current = self.device.enter()?;
+        let mut fd = -1;
+        // SAFETY: it stores one descriptor.
+        let status = unsafe {
+            let export = current.api().cuMemGetHandleForAddressRange;
+            export(&mut fd, start, len, ffi::RANGE_HANDLE_DMA_BUF_FD, 0)
+        };
+        current.check(status, "export a dma-buf")?;
+        // SAFETY: the descriptor is new, and ours to close.
+        let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+        rustix::io::fcntl_setfd(&fd, FdFlags::CLOEXEC)
+            .map_err(|cause| Error::os(ErrorKind::Device, "keep a dma-buf private", cause))?;
+        Ok(DmaBuf { fd, offset })
+    }
+
+    /// Makes what a NIC has written visible to kernels. Free where the device needs no flush.
+    pub(crate) fn flush_rdma_writes(&self) -> Result<()> {
+        if !self.device.needs_flush {
+            return Ok(());
+        }
+        let current = self.device.enter()?;
+        let flush = current.api().cuFlushGPUDirectRDMAWrites;
+        // SAFETY: it takes plain integers.
+        let status = unsafe { flush(ffi::FLUSH_TARGET_CURRENT_CTX, ffi::FLUSH_TO_OWNER) };
+        current.check(status, "flush the NIC's writes")
+    }
+
+    fn lacks(&self, what: &str) -> Error {
+        let message = format!("GPU {} ({}) {what}", self.ordinal(), self.device.gpu.name);
+        Error::new(ErrorKind::Unavailable, message)
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        if self.owner.is_none()
+            && let Ok(current) = self.device.enter()
+        {
+            // SAFETY: we allocated it, and every operation on it keeps `self` alive. It fails only
+            // if the context is lost, which takes the memory with it.
+            let _ = unsafe { (current.api().cuMemFree_v2)(self.address) };
+        }
+    }
+}
+
+/// Page-locks host memory for all devices.
+pub(crate) struct Pinner(pub(super) &'static Device);
+
+impl Pinner {
+    pub(crate) fn new(memory: &DeviceMemory) -> Self {
+        Self(memory.device)
+    }
+
+    /// Pins `memory` until the guard is dropped, which may block.
+    ///
+    /// # Safety
+    /// It must be host memory, and stay mapped until then.
+    pub(crate) unsafe fn pin(&self, memory: &Memory) -> Result<Box<dyn Send>> {
+        let current = self.0.enter()?;
+        let register = current.api().cuMemHostRegister_v2;
+        // SAFETY: the caller vouches for the range.
+        let status = unsafe { register(memory.pointer(0), memory.len(), ffi::MEMHOST_PORTABLE) };
+        current.check(status, format_args!("pin {} bytes of staging buffers", memory.len()))?;
+        Ok(Box::new(Pinned { device: self.0, address: memory.address() as usize }))
+    }
+}
+
+struct Pinned {
+    device: &'static Device,
+    address: usize,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Ok(current) = self.device.enter() {
+            let pointer = std::ptr::with_exposed_provenance_mut(self.address);
+            // SAFETY: we registered it, and it is still mapped.
+            let _ = unsafe { (current.api().cuMemHostUnregister)(pointer) };
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! What lies behind a caller's device pointer.
+
+use std::ffi::{c_int, c_uint};
+
+use super::device::{Current, Device};
+use super::driver::Driver;
+use super::ffi::{self, Handle, Status, pointer_attribute};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Finds the device that holds all of the range, and where each allocation under it starts.
+/// There are several if the range is virtual memory, such as PyTorch's expandable segments.
+pub(super) fn survey(start: u64, len: usize) -> Result<(&'static Device, Vec<u64>)> {
+    let driver = Driver::get()?;
+    let refuse = |why: &str| Error::invalid(format!("{len} bytes at {start:#x} {why}"));
+    let first = Facts::of(driver, start)?;
+    if first.managed != 0 {
+        return Err(refuse("are managed memory, which can migrate; allocate them with cudaMalloc"));
+    }
+    if first.memory_type != ffi::MEMORYTYPE_DEVICE {
+        return Err(refuse("are not GPU memory; register host memory with from_host_pointer"));
+    }
+    let device = Device::get(first.ordinal.unsigned_abs())?;
+    // Virtual memory and memory pools belong to no context.
+    if ![Handle::default(), device.context].contains(&first.context) {
+        return Err(refuse("belong to a context of their own; allocate in the GPU's primary one"));
+    }
+
+    let current = device.enter()?;
+    let (mut allocations, mut next) = (Vec::new(), start);
+    while next < start + len as u64 {
+        if next != start {
+            let facts = Facts::of(driver, next)?;
+            // Separate allocations can be neighbours by chance, but no copy may span them.
+            if !is_virtual(&current, start) || !is_virtual(&current, next) {
+                return Err(refuse(&format!("run past the end of their allocation, {next:#x}")));
+            }
+            if (facts.memory_type, facts.ordinal) != (first.memory_type, first.ordinal) {
+                return Err(refuse("span several devices; make a region of each device's part"));
+            }
+        }
+        let (mut base, mut size) = (0, 0);
+        // SAFETY: it stores two integers, and looks the address up without following it.
+        let status = unsafe { (current.api().cuMemGetAddressRange_v2)(&mut base, &mut size, next) };
+        current.check(status, format_args!("find the allocation at {next:#x}"))?;
+        let end = base.saturating_add(size as u64);
+        if end <= next {
+            return Err(refuse(&format!("are not mapped from {next:#x} on")));
+        }
+        allocations.push(base);
+        next = end;
+    }
+    Ok((device, allocations))
+}
+
+#[derive(Default)]
+struct Facts {
+    context: Handle,
+    memory_type: c_uint,
+    managed: c_uint,
+    ordinal: c_int,
+}
+
+impl Facts {
+    /// Needs no context. An address that CUDA does not know has memory type 0.
+    fn of(driver: &Driver, address: u64) -> Result<Self> {
+        use pointer_attribute::{CONTEXT, DEVICE_ORDINAL, IS_MANAGED, MEMORY_TYPE};
+        let mut facts = Self::default();
+        let mut names = [CONTEXT, MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL];
+        let mut values = [
+            (&raw mut facts.context).cast(),
+            (&raw mut facts.memory_type).cast(),
+            (&raw mut facts.managed).cast(),
+            (&raw mut facts.ordinal).cast(),
+        ];
+        // SAFETY: each of the four values has room for its attribute.
+        let status = unsafe {
+            (driver.api.cuPointerGetAttributes)(4, names.as_mut_ptr(), values.as_mut_ptr(), address)
+        };
+        if [Status::INVALID_VALUE, Status::INVALID_CONTEXT].contains(&status) {
+            return Ok(Self::default());
+        }
+        driver.check(status, format_args!("look up {address:#x}")).map(|()| facts)
+    }
+}
+
+/// Whether `cuMemMap` has mapped something at `address`.
+fn is_virtual(current: &Current<'_>, address: u64) -> bool {
+    let mut handle = 0;
+    // SAFETY: the address is only looked up, and we release just the reference that we got.
+    unsafe {
+        let mapped = (current.api().cuMemRetainAllocationHandle)(&mut handle, address as usize)
+            == Status::SUCCESS;
+        if mapped {
+            let _ = (current.api().cuMemRelease)(handle);
+        }
+        mapped
+    }
+}
+
+/// Makes the caller's `cudaMemcpy` and `cudaMemset` on these allocations finish before they return.
+/// Otherwise a NIC, or one of our streams, could overtake them.
+pub(super) fn sync_memops(current: &Current<'_>, allocations: &[u64]) -> Result<()> {
+    let api = current.api();
+    for &base in allocations {
+        // SAFETY: it reads one integer, and looks the address up without following it.
+        let status =
+            unsafe { (api.cuPointerSetAttribute)(&1, pointer_attribute::SYNC_MEMOPS, base) };
+        if status == Status::NOT_SUPPORTED {
+            return sync_memops_of_context(current);
+        }
+        current.check(status, "set SYNC_MEMOPS")?;
+    }
+    Ok(())
+}
+
+/// Virtual memory lacks the attribute, so the whole context gets the flag.
+fn sync_memops_of_context(current: &Current<'_>) -> Result<()> {
+    let Some(set_flags) = current.api().cuCtxSetFlags else {
+        let message = "SYNC_MEMOPS on virtual memory needs CUDA 12.1; install driver 530 or later";
+        return Err(Error::new(ErrorKind::Unavailable, message));
+    };
+    let mut flags = 0;
+    // SAFETY: it stores one integer.
+    let status = unsafe { (current.api().cuCtxGetFlags)(&mut flags) };
+    current.check(status, "read the context's flags")?;
+    if flags & ffi::CTX_SYNC_MEMOPS != 0 {
+        return Ok(());
+    }
+    // SAFETY: it takes a plain integer. `MAP_HOST` is always on, and is not among those to set.
+    let status = unsafe { set_flags(flags & !ffi::CTX_MAP_HOST | ffi::CTX_SYNC_MEMOPS) };
+    current.check(status, "set SYNC_MEMOPS for the context")
+}
