@@ -9,25 +9,48 @@ use crate::staging::{Buffer, CopyError, Copying, Purpose, Staging};
 
 pub(crate) struct Inbound {
     staging: Staging,
-    waiting: VecDeque<(LaneId, Chunk)>,
-    arriving: HashMap<ChunkId, (Chunk, Buffer)>,
+    /// How many buffers there are for receiving.
+    buffers: usize,
+    /// Lanes take turns. None is listed without a chunk.
+    waiting: VecDeque<(LaneId, VecDeque<Chunk>)>,
+    arriving: HashMap<ChunkId, (Chunk, Buffer, LaneId)>,
     unpacking: Vec<(ChunkId, Copying)>,
 }
 
 impl Inbound {
-    pub(crate) fn new(staging: Staging) -> Self {
-        Self { staging, waiting: VecDeque::new(), arriving: HashMap::new(), unpacking: Vec::new() }
+    pub(crate) fn new(staging: Staging, staging_bytes: usize) -> Self {
+        Self {
+            staging,
+            buffers: staging_bytes / 2 / Chunk::MAX_BYTES,
+            waiting: VecDeque::new(),
+            arriving: HashMap::new(),
+            unpacking: Vec::new(),
+        }
     }
 
     pub(crate) fn push(&mut self, lane: LaneId, chunk: Chunk) {
-        self.waiting.push_back((lane, chunk));
+        match self.waiting.iter_mut().find(|(waiting, _)| *waiting == lane) {
+            Some((_, chunks)) => chunks.push_back(chunk),
+            None => self.waiting.push_back((lane, [chunk].into())),
+        }
+    }
+
+    /// A lane gets a buffer only while it holds fewer than are left. So one whose peer is frozen
+    /// keeps half of those that it found, and not all.
+    fn may_take_buffer(&self, lane: LaneId) -> bool {
+        let left = self.buffers.saturating_sub(self.arriving.len());
+        left > 0 && self.arriving.values().filter(|(.., holder)| *holder == lane).count() < left
     }
 
     /// The next chunk that has got a buffer, rewritten to land there.
     pub(crate) fn next_staged(&mut self) -> Option<(LaneId, Chunk)> {
-        self.waiting.front()?;
+        let index = self.waiting.iter().position(|(lane, _)| self.may_take_buffer(*lane))?;
         let buffer = self.staging.take(Purpose::Receive)?;
-        let (lane, chunk) = self.waiting.pop_front()?;
+        let (lane, mut chunks) = self.waiting.remove(index)?;
+        let chunk = chunks.pop_front()?;
+        if !chunks.is_empty() {
+            self.waiting.push_back((lane, chunks));
+        }
         let mut offset = buffer.place.offset;
         let pack = |run: &Run| {
             let destination = Place { offset, stride: run.len, ..buffer.place };
@@ -39,7 +62,7 @@ impl Inbound {
             runs: chunk.runs.iter().map(pack).collect(),
             ..chunk
         };
-        self.arriving.insert(chunk.id, (chunk, buffer));
+        self.arriving.insert(chunk.id, (chunk, buffer, lane));
         Some((lane, staged))
     }
 
@@ -53,12 +76,15 @@ impl Inbound {
         matches: impl Fn(LaneId, &Chunk) -> bool,
         events: &mut Vec<LinkEvent>,
     ) {
-        self.waiting.retain(|(lane, chunk)| {
-            let ends = matches(*lane, chunk);
-            if ends {
-                events.push(LinkEvent::Completed(chunk.id, Completion::Interrupted));
-            }
-            !ends
+        self.waiting.retain_mut(|(lane, chunks)| {
+            chunks.retain(|chunk| {
+                let ends = matches(*lane, chunk);
+                if ends {
+                    events.push(LinkEvent::Completed(chunk.id, Completion::Interrupted));
+                }
+                !ends
+            });
+            !chunks.is_empty()
         });
     }
 
@@ -70,7 +96,7 @@ impl Inbound {
                 self.interrupt_waiting(|lane, _| lane == closed, events);
             }
             LinkEvent::Completed(id, completion) => match (self.arriving.remove(&id), completion) {
-                (Some((chunk, buffer)), Completion::Done) => {
+                (Some((chunk, buffer, _)), Completion::Done) => {
                     let spans: Vec<_> = chunk.runs.iter().map(Run::destination_span).collect();
                     // SAFETY: `Chunk::new` checked the destination spans.
                     let copying =

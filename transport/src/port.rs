@@ -48,7 +48,7 @@ impl Port {
     pub(crate) fn new(transport: &Transport) -> Result<Self> {
         let staging = Staging::new(transport)?;
         Ok(Self {
-            inbound: Inbound::new(staging.clone()),
+            inbound: Inbound::new(staging.clone(), transport.0.options.staging_bytes),
             context: Context { transport: transport.0.clone(), staging },
             backends: [None, None],
             lanes: HashMap::new(),
@@ -93,8 +93,8 @@ impl Port {
         Ok(())
     }
 
-    /// Lets go of a [withdrawn](Transport::withdraw) pool, closing any lane that is stuck sending
-    /// from it.
+    /// Lets go of a [withdrawn](Transport::withdraw) pool over the next polls, whatever the peers
+    /// do. Reads of it that are under way fail, or their lanes are closed.
     pub fn revoke(&mut self, pool: PoolId) {
         for backend in self.backends.iter_mut().flatten() {
             backend.revoke(pool, &mut self.events);

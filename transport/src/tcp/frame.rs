@@ -160,3 +160,95 @@ pub fn decode_lane_requests(mut bytes: &[u8]) -> Result<usize> {
     }
     Ok(count)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Small numbers, so that spans often touch.
+    fn spans() -> impl Strategy<Value = Vec<Span>> {
+        let span = (0..2u32, 0..8u64, 0..3u32, 1..4u32, 1..3u32).prop_map(
+            |(region, offset, gap, len, count)| Span {
+                place: Place { region, offset, stride: len + gap },
+                len,
+                count,
+            },
+        );
+        vec(span, 1..20)
+    }
+
+    fn addresses(spans: impl Iterator<Item = Span>) -> Vec<(u32, u64)> {
+        let bytes = |Span { place, len, count }| {
+            let within = (0..count).flat_map(move |n| n * place.stride..n * place.stride + len);
+            within.map(move |at| (place.region, place.offset + u64::from(at)))
+        };
+        spans.flat_map(bytes).collect()
+    }
+
+    fn encoded(spans: &[Span]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        encode_read(PoolId(7), spans.iter().copied(), &mut bytes);
+        bytes
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 1000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn merging_keeps_every_byte_in_order(spans in spans()) {
+            prop_assert_eq!(addresses(merged(spans.iter().copied())), addresses(spans.into_iter()));
+        }
+
+        #[test]
+        fn a_request_decodes_once_it_is_whole(spans in spans(), cut: prop::sample::Index) {
+            let bytes = encoded(&spans);
+            prop_assert_eq!(decode_request(&bytes[..cut.index(bytes.len())]), Ok(None));
+            let reply_bytes = addresses(spans.iter().copied()).len();
+            let request = Request { reply_bytes, read: Some((PoolId(7), spans)) };
+            prop_assert_eq!(decode_request(&bytes), Ok(Some((request, bytes.len()))));
+        }
+
+        #[test]
+        fn a_damaged_request_is_refused_or_keeps_to_the_limits(
+            spans in spans(),
+            damage in vec((0..44usize, any::<u8>()), 1..6),
+            tail in vec(any::<u8>(), 0..300),
+        ) {
+            let mut bytes = [encoded(&spans), tail].concat();
+            damage.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+            match decode_request(&bytes) {
+                Ok(Some((request, used))) => {
+                    prop_assert!((HEADER_BYTES..=bytes.len()).contains(&used));
+                    prop_assert!(request.reply_bytes <= Chunk::MAX_BYTES);
+                }
+                // A full inbox must never be waiting for more.
+                Ok(None) => {
+                    bytes.resize(MAX_REQUEST_BYTES, 0);
+                    prop_assert_ne!(decode_request(&bytes), Ok(None));
+                }
+                Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Protocol),
+            }
+        }
+
+        #[test]
+        fn a_damaged_trailer_is_never_a_success(
+            sequence: u32,
+            at in 0..TRAILER_BYTES,
+            flips in 1..=u8::MAX,
+        ) {
+            let mut trailer = encode_trailer(sequence, Status::OK);
+            prop_assert_eq!(decode_trailer(sequence, &trailer), Ok(Status::OK));
+            trailer[at] ^= flips;
+            prop_assert!(decode_trailer(sequence, &trailer).and_then(Status::into_result).is_err());
+        }
+    }
+}
