@@ -3,7 +3,9 @@
 use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::chunk::{Chunk, ChunkId};
 use crate::error::Result;
@@ -49,6 +51,25 @@ pub(crate) trait Backend {
     /// even if [`fd`](Self::fd) stays quiet.
     fn prepare_to_sleep(&mut self) -> Option<Instant>;
 
-    /// Readable when a turn is due.
+    /// Readable when a turn is due, unless the backend has its own [`sleep`](Self::sleep). It stays
+    /// the same for the backend's life.
     fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Sleeps until a turn is due, one of `others` is readable, or `timeout` has passed; or less.
+    /// Returns whether the first of `others` is readable. A port sleeps in its `tcp` backend, if any.
+    fn sleep(&mut self, others: &[BorrowedFd<'_>], timeout: Duration) -> bool {
+        sleep_on(others.iter().copied().chain([self.fd()]), timeout)
+    }
+}
+
+/// Sleeps until one of `fds` is readable, at most for `timeout`. Returns whether the first is.
+pub(crate) fn sleep_on<'a>(
+    fds: impl IntoIterator<Item = BorrowedFd<'a>>,
+    timeout: Duration,
+) -> bool {
+    let mut fds: Vec<_> =
+        fds.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    // Whatever ends the wait, a signal included, the caller turns again.
+    let _ = rustix::event::poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
+    fds.first().is_some_and(|fd| !fd.revents().is_empty())
 }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::event::EventfdFlags;
 
-use crate::backend::{Backend, Context};
+use crate::backend::{Backend, Context, sleep_on};
 use crate::chunk::{Chunk, ChunkId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::inbound::Inbound;
@@ -153,15 +153,13 @@ impl Port {
         if until <= now || !self.waker.begin_sleep() {
             return;
         }
-        let sources = self.backends.iter().flatten().map(|backend| backend.fd());
-        let mut fds: Vec<_> = [self.waker.fd()]
-            .into_iter()
-            .chain(sources)
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-            .collect();
-        // Whatever ends the wait, a signal included, the caller turns again.
-        let _ = rustix::event::poll(&mut fds, Timespec::try_from(until - now).ok().as_ref());
-        self.waker.end_sleep(!fds[0].revents().is_empty());
+        let (waker, timeout) = (self.waker.fd(), until - now);
+        let signalled = match &mut self.backends {
+            [Some(stream), Some(direct)] => stream.sleep(&[waker, direct.fd()], timeout),
+            [Some(only), None] | [None, Some(only)] => only.sleep(&[waker], timeout),
+            [None, None] => sleep_on([waker], timeout),
+        };
+        self.waker.end_sleep(signalled);
     }
 }
 

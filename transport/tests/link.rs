@@ -340,13 +340,18 @@ fn sleeping_ports_wake_for_their_work() {
         lane.recv().unwrap();
         pair.reader.port().set_spin(Duration::ZERO);
         pair.reader.port().attach(LANE, reading, near).unwrap();
-        let start = Instant::now();
+        let mut times = Vec::new();
         for round in 0..300 {
+            let start = Instant::now();
             let read = pair.submit(LANE, vec![block(0, if round % 50 == 0 { MIB } else { KIB })]);
             pair.reader.poll(PATIENCE);
             assert!(start.elapsed() < PATIENCE, "a wake-up was lost");
+            times.push(start.elapsed());
             pair.finish(&read);
         }
+        // A wake-up that waits for a timer or a grace period slows every round; noise slows some.
+        times.sort();
+        assert!(times[times.len() / 10] < Duration::from_millis(10), "{times:?}");
         pair.reader.port = None;
         assert!(matches!(server.join().unwrap()[..], [LinkEvent::Closed(LANE, _)]));
     });

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
 
 /// What an operation does. A lane has at most one of each in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +39,7 @@ pub(super) enum Outcome {
 
 pub(super) type Outcomes = Vec<(Token, Outcome)>;
 
-/// Moves bytes only inside [`turn`](Self::turn) and [`prepare_to_sleep`](Self::prepare_to_sleep).
+/// Moves bytes only inside [`turn`](Self::turn) and [`sleep`](Self::sleep).
 pub(super) trait Driver {
     fn add(&mut self, lane: u32, socket: BorrowedFd<'_>) -> io::Result<()>;
 
@@ -61,8 +62,8 @@ pub(super) trait Driver {
     /// If the driver is beyond use. What is in flight will then never be known to have ended.
     fn turn(&mut self, outcomes: &mut Outcomes) -> io::Result<bool>;
 
-    /// Returns whether [`fd`](Self::fd) can be trusted to signal the next work.
-    fn prepare_to_sleep(&mut self) -> bool;
+    /// As [`Backend::sleep`](crate::backend::Backend::sleep).
+    fn sleep(&mut self, others: &[BorrowedFd<'_>], timeout: Duration) -> bool;
 
     fn fd(&self) -> BorrowedFd<'_>;
 }

@@ -2,11 +2,13 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
 use super::driver::{Action, Driver, Outcome, Outcomes, Token};
+use crate::backend::sleep_on;
 
 const EVENTS_PER_TURN: usize = 256;
 const HANG_UP: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR);
@@ -128,8 +130,10 @@ impl Driver for Epoll {
         Ok(outcomes.len() > known)
     }
 
-    fn prepare_to_sleep(&mut self) -> bool {
-        self.runnable.is_empty() && self.cancelled.is_empty()
+    fn sleep(&mut self, others: &[BorrowedFd<'_>], timeout: Duration) -> bool {
+        self.runnable.is_empty()
+            && self.cancelled.is_empty()
+            && sleep_on(others.iter().copied().chain([self.fd()]), timeout)
     }
 
     fn fd(&self) -> BorrowedFd<'_> {

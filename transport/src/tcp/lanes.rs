@@ -5,7 +5,6 @@ use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use slab::Slab;
 
 use super::driver::{Action, Driver, Outcomes};
@@ -16,7 +15,7 @@ use super::reader::{Reader, interrupted};
 use super::server::{BufferQueue, Server};
 use super::socket::Socket;
 use super::{frame, vectors};
-use crate::backend::{Backend, Context};
+use crate::backend::{Backend, Context, sleep_on};
 use crate::chunk::{Chunk, ChunkId, Run};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{Completion, LaneId, LinkEvent};
@@ -232,14 +231,18 @@ impl Backend for Lanes {
     }
 
     fn prepare_to_sleep(&mut self) -> Option<Instant> {
-        if !self.driver.prepare_to_sleep() && self.driver_fault.is_none() {
-            return Some(Instant::now());
-        }
         self.scheduled.iter().map(|&key| self.lanes[key].due().unwrap_or_else(Instant::now)).min()
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
         self.driver.fd()
+    }
+
+    fn sleep(&mut self, others: &[BorrowedFd<'_>], timeout: Duration) -> bool {
+        match self.driver_fault {
+            None => self.driver.sleep(others, timeout),
+            Some(_) => sleep_on(others.iter().copied(), timeout),
+        }
     }
 }
 
@@ -251,10 +254,7 @@ impl Drop for Lanes {
         let deadline = Instant::now() + DRAIN_LIMIT;
         while !self.lanes.is_empty() && Instant::now() < deadline {
             if !self.turn(events) && !self.lanes.is_empty() && self.prepare_to_sleep().is_none() {
-                let fds = &mut [PollFd::from_borrowed_fd(self.fd(), PollFlags::IN)];
-                // Whatever ends the wait, the loop turns again.
-                let _ =
-                    rustix::event::poll(fds, Some(&Timespec { tv_sec: 0, tv_nsec: 10_000_000 }));
+                self.sleep(&[], deadline.saturating_duration_since(Instant::now()));
             }
         }
         self.abandon_all(&why, events);

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::Duration;
 
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types};
-use rustix::event::EventfdFlags;
 
 use super::driver::{Action, Driver, Outcome, Outcomes, Token};
 
@@ -13,22 +13,28 @@ use super::driver::{Action, Driver, Outcome, Outcomes, Token};
 // submissions wait in the backlog, and completions in the kernel.
 const SUBMISSION_ENTRIES: u32 = 128;
 const COMPLETION_ENTRIES: u32 = 512;
+/// Keeps the kernel's sum of the clock and the timeout from overflowing.
+const MAX_SLEEP: Duration = Duration::from_secs(3600);
 
-// An entry's user data is the lane, then the pin, then these flags and the action.
+// An entry's user data is the lane, then the pin, then these flags and the action. The poll of a
+// foreign descriptor has the descriptor in place of the lane.
+const IS_FOREIGN: u64 = 1 << 4;
 const IS_CANCEL: u64 = 1 << 3;
 const IS_PINNING: u64 = 1 << 2;
 
 pub(super) struct Uring {
     ring: IoUring,
-    /// Deferred work does not wake a poll of the ring's own descriptor, but it does signal this.
-    doorbell: OwnedFd,
-    doorbell_armed: bool,
     backlog: VecDeque<squeue::Entry>,
+    /// The port's other descriptors that the ring is polling. A poll outlasts the sleep it was for.
+    polled: Vec<RawFd>,
+    /// What came of a sleep, for the next turn.
+    reaped: Outcomes,
+    fault: Option<io::Error>,
 }
 
 impl Uring {
     pub(super) fn new() -> io::Result<Self> {
-        let mut ring = IoUring::builder()
+        let ring = IoUring::builder()
             .dontfork()
             .setup_single_issuer()
             .setup_defer_taskrun()
@@ -36,12 +42,15 @@ impl Uring {
             .setup_submit_all()
             .setup_cqsize(COMPLETION_ENTRIES)
             .build(SUBMISSION_ENTRIES)?;
-        let doorbell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        ring.submitter().register_eventfd(doorbell.as_raw_fd())?;
-        ring.completion().disable_eventfd();
-        let mut uring = Self { ring, doorbell, doorbell_armed: false, backlog: VecDeque::new() };
+        let mut uring = Self {
+            ring,
+            backlog: VecDeque::new(),
+            polled: Vec::new(),
+            reaped: Vec::new(),
+            fault: None,
+        };
         // A seccomp profile may allow making a ring, and deny using it.
-        uring.enter()?;
+        uring.enter(None)?;
         Ok(uring)
     }
 
@@ -50,8 +59,8 @@ impl Uring {
         !self.backlog.is_empty() || !queue.is_empty() || queue.taskrun() || queue.cq_overflow()
     }
 
-    /// Submits what fits, and runs the work that the kernel has deferred. It does not wait.
-    fn enter(&mut self) -> io::Result<()> {
+    /// Submits what fits, runs the work that the kernel has deferred, and may wait for a completion.
+    fn enter(&mut self, wait: Option<Duration>) -> io::Result<()> {
         let mut queue = self.ring.submission();
         // SAFETY: the callers of `start` keep valid whatever an entry points to.
         while self.backlog.front().is_some_and(|entry| unsafe { queue.push(entry) }.is_ok()) {
@@ -59,13 +68,36 @@ impl Uring {
         }
         let count = queue.len() as u32;
         drop(queue);
-        let flags = EnterFlags::GETEVENTS.bits();
-        // SAFETY: these flags take no argument.
-        let result = unsafe { self.ring.submitter().enter::<()>(count, 0, flags, None) };
+        let submitter = self.ring.submitter();
+        let result = match wait {
+            Some(timeout) if self.backlog.is_empty() => {
+                let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
+                // Or an idle port shows up as a core that waits for I/O.
+                flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
+                let timeout = types::Timespec::from(timeout);
+                let arguments = types::SubmitArgs::new().timespec(&timeout);
+                // SAFETY: `SubmitArgs` is the argument that `EXT_ARG` announces.
+                unsafe { submitter.enter(count, 1, flags.bits(), Some(&arguments)) }
+            }
+            // SAFETY: this flag takes no argument.
+            _ => unsafe { submitter.enter::<()>(count, 0, EnterFlags::GETEVENTS.bits(), None) },
+        };
         match result.as_ref().map_err(io::Error::raw_os_error) {
             // What the kernel did not take stays queued for the next turn.
-            Err(Some(libc::EINTR | libc::EAGAIN | libc::EBUSY | libc::ENOMEM)) => Ok(()),
+            Err(Some(libc::ETIME | libc::EINTR | libc::EAGAIN | libc::EBUSY | libc::ENOMEM)) => {
+                Ok(())
+            }
             _ => result.map(drop),
+        }
+    }
+
+    fn reap(&mut self) {
+        for entry in self.ring.completion() {
+            if entry.user_data() & IS_FOREIGN == 0 {
+                report(&entry, &mut self.reaped);
+            } else {
+                self.polled.retain(|&fd| fd != (entry.user_data() >> 32) as RawFd);
+            }
         }
     }
 }
@@ -100,32 +132,36 @@ impl Driver for Uring {
     }
 
     fn turn(&mut self, outcomes: &mut Outcomes) -> io::Result<bool> {
-        if std::mem::take(&mut self.doorbell_armed) {
-            self.ring.completion().disable_eventfd();
+        let entering = self.needs_enter();
+        if entering && self.fault.is_none() {
+            self.fault = self.enter(None).err();
         }
-        let mut busy = self.needs_enter();
-        if busy {
-            self.enter()?;
-        }
-        for entry in self.ring.completion() {
-            busy = true;
-            report(&entry, outcomes);
-        }
-        Ok(busy)
+        self.reap();
+        let busy = entering || !self.reaped.is_empty();
+        outcomes.append(&mut self.reaped);
+        self.fault.take().map_or(Ok(busy), Err)
     }
 
-    fn prepare_to_sleep(&mut self) -> bool {
-        // It fails only if the doorbell has not rung.
-        let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
-        self.ring.completion().enable_eventfd();
-        self.doorbell_armed = true;
-        // Only the first piece of deferred work rings, so run what came while the bell was off.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        self.enter().is_ok() && !self.needs_enter() && self.ring.completion().is_empty()
+    // The ring polls the others, and not the other way round. Deferred work does not wake a poll
+    // of the ring, and newer kernels signal its eventfd tens of milliseconds late.
+    fn sleep(&mut self, others: &[BorrowedFd<'_>], timeout: Duration) -> bool {
+        if !self.reaped.is_empty() || self.fault.is_some() {
+            return false;
+        }
+        for fd in others.iter().map(AsRawFd::as_raw_fd) {
+            if !self.polled.contains(&fd) {
+                let poll = opcode::PollAdd::new(types::Fd(fd), libc::POLLIN as u32).build();
+                self.backlog.push_back(poll.user_data((fd as u64) << 32 | IS_FOREIGN));
+                self.polled.push(fd);
+            }
+        }
+        self.fault = self.enter(Some(timeout.min(MAX_SLEEP))).err();
+        self.reap();
+        others.first().is_some_and(|fd| !self.polled.contains(&fd.as_raw_fd()))
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.doorbell.as_fd()
+        self.ring.as_fd()
     }
 }
 
