@@ -9,3 +9,6 @@ mod wire;
 
 pub use error::{Error, ErrorKind};
 pub use layout::{Axis, Blocks, Component, KvShape, LayerGroup, Layout};
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub use plan::hooks as planning;

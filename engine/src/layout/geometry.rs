@@ -160,6 +160,17 @@ impl Geometry {
         &self.groups
     }
 
+    /// The offset after the last cell of each region.
+    pub(crate) fn region_ends(&self) -> Vec<u64> {
+        let mut ends = Vec::new();
+        for placed in self.components() {
+            let region = placed.origin.region as usize;
+            ends.resize(ends.len().max(region + 1), 0);
+            ends[region] = placed.end().max(ends[region]);
+        }
+        ends
+    }
+
     /// Every component, by group and then by layer.
     pub(super) fn components(&self) -> impl Iterator<Item = Placed<'_>> {
         self.groups.iter().enumerate().flat_map(|(group_index, group)| {

@@ -11,6 +11,8 @@ mod group;
 mod overlap;
 mod page;
 mod shape;
+#[cfg(test)]
+mod tests;
 
 pub use blocks::Blocks;
 pub(crate) use extent::{Extent, Piece};
@@ -21,6 +23,11 @@ pub(crate) use page::Page;
 pub use shape::{Axis, KvShape};
 
 use crate::error::{Error, Result};
+
+/// Runs the manual's recipes as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/layouts.md")]
+struct Recipes;
 
 /// How one worker's KV cache lies in its regions of memory.
 ///
@@ -148,16 +155,9 @@ impl Layout {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the layout is inconsistent, overlaps
     /// itself or exceeds a limit.
     pub fn region_bytes(&self) -> Result<Vec<usize>> {
-        let geometry = self.geometry()?;
-        let mut lens = Vec::new();
-        for placed in geometry.components() {
-            let region = placed.origin.region as usize;
-            let end = usize::try_from(placed.end())
-                .map_err(|_| Error::invalid(format!("{placed} exceeds the address space")))?;
-            lens.resize(lens.len().max(region + 1), 0);
-            lens[region] = lens[region].max(end);
-        }
-        Ok(lens)
+        let ends = self.geometry()?.region_ends().into_iter();
+        let too_long = |end| Error::invalid(format!("{end} bytes exceed the address space"));
+        ends.map(|end| usize::try_from(end).map_err(|_| too_long(end))).collect()
     }
 
     /// Checks the layout against itself and against the lengths of its regions.

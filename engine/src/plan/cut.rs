@@ -119,7 +119,7 @@ impl Grid {
     fn cost(&self, strand: &Located) -> Cost {
         Cost {
             position_bytes: strand.cell * u64::from(strand.heads),
-            unit_runs: strand.tile(self.unit_positions).runs() * self.unit_segments,
+            unit_runs: strand.most_runs(self.unit_positions) * self.unit_segments,
         }
     }
 }
@@ -225,7 +225,7 @@ impl Cutter {
         part.cell = part.cell.min(self.limit);
         let heads_are_outer = part.from.head_stride > part.from.token_stride;
         while part.cell * u64::from(part.heads) * u64::from(positions) > self.limit
-            || part.tile(positions).runs() * SEGMENTS > MAX_RUNS
+            || part.most_runs(positions) * SEGMENTS > MAX_RUNS
         {
             if positions == 1 || (heads_are_outer && part.heads > 1) {
                 part.heads = part.heads.div_ceil(2);
@@ -239,6 +239,6 @@ impl Cutter {
         stage.slices = whole.heads.div_ceil(part.heads) * whole.cell.div_ceil(part.cell) as u32;
         (stage.slice_heads, stage.slice_cell) = (part.heads, part.cell as u32);
         stage.position_bytes = part.cell as u32 * part.heads;
-        stage.most_runs = (part.tile(positions).runs() * SEGMENTS) as u32;
+        stage.most_runs = (part.most_runs(positions) * SEGMENTS) as u32;
     }
 }

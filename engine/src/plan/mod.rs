@@ -6,8 +6,12 @@
 mod assign;
 mod coverage;
 mod cut;
+#[cfg(any(test, feature = "internals"))]
+pub mod hooks;
 mod intake;
 mod runs;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod walk;
 

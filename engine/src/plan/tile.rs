@@ -75,7 +75,19 @@ impl Tile {
         Self { len: len as u32, inner, outer }
     }
 
-    /// The runs that `emit` makes. A tile of fewer tokens or heads never makes more.
+    /// Makes one loop of the two, if the outer one continues the inner one on both sides.
+    #[inline]
+    pub(super) fn flattened(mut self) -> Self {
+        let Self { inner, outer, .. } = self;
+        let count = u64::from(inner.count);
+        if (outer.source, outer.destination) == (inner.source * count, inner.destination * count) {
+            (self.inner.count, self.outer) = (inner.count * outer.count, Repeat::ONCE);
+        }
+        self
+    }
+
+    /// The runs that `emit` makes. Until it is flattened, this also bounds the runs of any tile
+    /// with fewer tokens or heads.
     pub(super) fn runs(&self) -> u64 {
         let inner = if self.inner.fits_a_run() { 1 } else { self.inner.count };
         u64::from(inner) * u64::from(self.outer.count)

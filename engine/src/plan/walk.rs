@@ -57,8 +57,13 @@ pub(super) struct Located {
 
 impl Located {
     #[inline]
-    pub(super) fn tile(&self, tokens: u32) -> Tile {
-        Tile::new(&self.from, &self.to, self.cell, tokens, self.heads)
+    fn tile(&self, tokens: u32) -> Tile {
+        Tile::new(&self.from, &self.to, self.cell, tokens, self.heads).flattened()
+    }
+
+    /// The most runs for up to `tokens` tokens within one block.
+    pub(super) fn most_runs(&self, tokens: u32) -> u64 {
+        Tile::new(&self.from, &self.to, self.cell, tokens, self.heads).runs()
     }
 }
 
