@@ -79,6 +79,9 @@
 mod backend;
 mod chunk;
 mod cuda;
+#[cfg(test)]
+#[path = "../tests/cuda_support/mod.rs"]
+mod cuda_support;
 mod direct;
 mod error;
 mod inbound;

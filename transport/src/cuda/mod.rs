@@ -11,6 +11,8 @@ pub mod internals;
 mod memory;
 mod pointer;
 mod strips;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use copier::{Copier, DeviceCopy, Direction};
 pub use driver::Gpu;

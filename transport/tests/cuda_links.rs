@@ -1,0 +1,332 @@
+//! GPU memory on the links: staging, aborts, and failures of the GPU.
+
+mod cuda_support;
+mod support;
+
+use std::time::Duration;
+
+use cuda_support::{enter_primary, get, isolated, map_pages, set};
+use kvferry_transport::{
+    Completion, ErrorKind, GpuPath, Link, LinkKind, Memory, Options, Release, Run, SlotState,
+};
+use support::{
+    End, KIB, LANE, MIB, Pair, REGION_BYTES, Random, Read, SLOTS, block, is_freed, options, place,
+    sockets, strided,
+};
+
+/// For each region, its GPU, or `None` for the host.
+type Homes = [Option<u32>; 2];
+const HOST: Homes = [None; 2];
+const GPU: Homes = [Some(0); 2];
+const A_WHILE: Duration = Duration::from_millis(30);
+
+/// The links to run on: the one that `KVFERRY_TEST_LINK` names, or those that need no device.
+fn links() -> Vec<Options> {
+    match std::env::var("KVFERRY_TEST_LINK") {
+        Ok(name) => vec![options(name.parse().unwrap())],
+        Err(_) => LINKS.map(options).into(),
+    }
+}
+const LINKS: [LinkKind; 1] = [LinkKind::Tcp];
+
+fn isolated_on_each_link(test: impl FnOnce(Options)) {
+    let names: Vec<_> = links().iter().map(|options| options.link.unwrap().name()).collect();
+    isolated(&names, |name| test(options(name.parse().unwrap())));
+}
+
+fn replace_pool(end: &mut End, regions: Vec<Memory>) {
+    end.pool = Some(end.transport.register(regions, SLOTS).unwrap());
+    for (region, bytes) in (0..).zip(&end.image) {
+        end.pool().write(region, 0, bytes).unwrap();
+    }
+}
+
+fn pair_on(options: &Options, source: Vec<Memory>, destination: Vec<Memory>) -> Pair {
+    let mut pair = Pair::unconnected(options);
+    replace_pool(&mut pair.server, source);
+    replace_pool(&mut pair.reader, destination);
+    pair.source = pair.server.pool().id();
+    pair.connect(LANE, sockets());
+    pair
+}
+
+fn regions(homes: Homes) -> Vec<Memory> {
+    let len = REGION_BYTES as usize;
+    let region = |home| match home {
+        Some(device) => Memory::cuda(device, len).unwrap(),
+        None => Memory::host(len).unwrap(),
+    };
+    homes.map(region).into()
+}
+
+fn pair(options: &Options, source: Homes, destination: Homes) -> Pair {
+    pair_on(options, regions(source), regions(destination))
+}
+
+/// With one staging buffer for each purpose.
+fn starved(options: &Options) -> Options {
+    let mut options = options.clone();
+    options.staging_bytes = 2 * MIB as usize;
+    options
+}
+
+/// Runs of uneven sizes from anywhere, into places that don't overlap.
+fn scattered(seed: u64, runs: u32, max_len: u32, max_count: u32) -> Vec<Run> {
+    let (mut random, room) = (Random(seed), REGION_BYTES / runs);
+    let run = |index| {
+        let (len, count) = (1 + random.below(max_len), 1 + random.below(max_count));
+        let mut place_in = |slot: u32| {
+            place(random.below(2), slot * room + random.below(16), len + random.below(2) * 24)
+        };
+        Run { source: place_in(index * 7 % runs), destination: place_in(index), len, count }
+    };
+    (0..runs).map(run).collect()
+}
+
+/// Sixteen blocks of 32 KiB, at uneven distances.
+fn paged() -> Vec<Run> {
+    (0..16).map(|index| block((index * 7 % 16 * 6 + index % 3) * 32 * KIB, 32 * KIB)).collect()
+}
+
+fn transfer_every_shape(pair: &mut Pair) {
+    // The last two are neighbours in the double's address space, but in separate allocations.
+    let next_region = Run { source: place(1, 0, 0), destination: place(1, 0, 0), ..block(0, 64) };
+    let shapes = [
+        paged(),
+        vec![block(MIB + 1, MIB)],
+        vec![strided(3, 256, 4096)],
+        scattered(1, 4096, 100, 2),
+        scattered(2, 40, 1500, 16),
+        vec![block(REGION_BYTES - 64, 64), next_region],
+    ];
+    shapes.into_iter().for_each(|runs| pair.transfer(LANE, runs));
+    pair.server.assert_matches_image();
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn cuda_chunks_arrive_between_device_and_host_in_every_direction() {
+    for options in links() {
+        for (source, destination) in
+            [(GPU, GPU), (HOST, GPU), (GPU, HOST), ([Some(0), None], [None, Some(0)])]
+        {
+            transfer_every_shape(&mut pair(&options, source, destination));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn cuda_chunks_arrive_in_unaligned_virtual_memory() {
+    enter_primary(0);
+    let tensor = |_| {
+        let start = map_pages(&[Some(0); 3]) + 333;
+        // SAFETY: it is never unmapped.
+        unsafe { Memory::from_cuda_pointer(start, REGION_BYTES as usize, ()) }.unwrap()
+    };
+    for options in links() {
+        transfer_every_shape(&mut pair_on(
+            &options,
+            (0..2).map(tensor).collect(),
+            (0..2).map(tensor).collect(),
+        ));
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn cuda_many_chunks_take_turns_with_one_buffer() {
+    for options in links() {
+        let mut pair = pair(&starved(&options), GPU, GPU);
+        let chunk = |index: u32| pair.submit(LANE, vec![block(index * 100 * KIB, 99 * KIB)]);
+        let reads: Vec<_> = (0..40).map(chunk).collect();
+        reads.iter().for_each(|read| pair.finish(read));
+        pair.reader.assert_matches_image();
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_every_driver_gets_the_copies_that_it_can_do() {
+    let drivers = [
+        "version=11080",
+        "version=12080",
+        "version=13000",
+        "version=13000,same_host_pointer=0",
+        "refuse_batches=1,max_pitch=300",
+    ];
+    isolated(&drivers, |driver| {
+        let mut pair = pair(&options(LinkKind::Tcp), [Some(0), Some(1)], [Some(1), Some(0)]);
+        let (read, plain) = (pair.submit(LANE, paged()), get("cuMemcpyHtoDAsync"));
+        pair.finish(&read);
+        let batches = [get("cuMemcpyBatchAsync"), get("cuMemcpyBatchAsync_v2")];
+        let others = get("cuMemcpy2DAsync") + get("cuMemcpyHtoDAsync") - plain;
+        match driver {
+            "version=12080" => assert_eq!((batches, others), ([2, 0], 0)),
+            "version=13000" => assert_eq!((batches, others), ([0, 2], 0)),
+            _ => assert!(others > 0),
+        }
+        transfer_every_shape(&mut pair);
+        assert_eq!(pair.reader.pool().gpu_path().unwrap().0, GpuPath::Staged);
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_polling_neither_blocks_nor_creates_anything() {
+    isolated_on_each_link(|options| {
+        let mut pair = pair(&starved(&options), GPU, GPU);
+        let events = get("events");
+        // Under this name, the double aborts on a call that can block.
+        rustix::thread::set_name(c"kvferry-worker0").unwrap();
+        let reads: Vec<_> = (0..100).map(|_| pair.submit(LANE, paged())).collect();
+        reads.iter().for_each(|read| pair.finish(read));
+        rustix::thread::set_name(c"test").unwrap();
+        drop(pair);
+        assert_eq!((get("events"), get("allocations")), (events, 0));
+    });
+}
+
+/// Stops the GPU, and polls until a chunk's copy waits in its queue.
+fn submit_until_copying(pair: &mut Pair, runs: Vec<Run>) -> Read {
+    set("paused", 1);
+    let (queued, read) = (get("queued"), pair.submit(LANE, runs));
+    pair.poll_until(|_| get("queued") > queued);
+    read
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_abort_releases_only_after_the_copy() {
+    isolated_on_each_link(|options| {
+        let mut pair = pair(&options, HOST, GPU);
+        let read = submit_until_copying(&mut pair, paged());
+        pair.reader.port().cancel(LANE, read.id);
+        pair.reader.port().fence(LANE);
+        pair.poll_for(A_WHILE);
+        assert!(read.released.try_recv().is_err() && pair.reader.completions.is_empty());
+
+        set("paused", 0);
+        pair.wait(&read);
+        assert_eq!(get("queued"), 0);
+        pair.write_canary(&read);
+        pair.poll_for(A_WHILE);
+        pair.reader.assert_matches_image();
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_abort_needs_no_staging_buffer() {
+    isolated_on_each_link(|options| {
+        let mut pair = pair(&starved(&options), HOST, GPU);
+        let holder = submit_until_copying(&mut pair, paged());
+        let [cancelled, fenced] = [0, 1].map(|index| pair.submit(LANE, vec![block(index, 1)]));
+        pair.poll_for(A_WHILE);
+        pair.reader.port().cancel(LANE, cancelled.id);
+        assert_eq!(pair.wait(&cancelled), Completion::Interrupted);
+        pair.reader.port().fence(LANE);
+        assert_eq!(pair.wait(&fenced), Completion::Interrupted);
+
+        set("paused", 0);
+        pair.finish(&holder);
+        pair.reader.assert_matches_image();
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_a_senders_memory_outlives_its_abandoned_copy() {
+    isolated_on_each_link(|options| {
+        let mut pair = pair(&options, GPU, HOST);
+        let read = submit_until_copying(&mut pair, paged());
+        let (source, freed) = (pair.source, pair.server.drop_pool());
+        pair.server.port().fence(LANE);
+        pair.server.port().revoke(source);
+        assert_eq!(pair.wait(&read), Completion::Interrupted);
+        pair.poll_for(A_WHILE);
+        assert!(!is_freed(&freed));
+        set("paused", 0);
+        pair.poll_until(|_| is_freed(&freed));
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_a_dropped_port_leaks_what_a_stuck_copy_may_write() {
+    isolated(&[""], |_| {
+        let mut pair = pair(&options(LinkKind::Tcp), HOST, GPU);
+        let read = submit_until_copying(&mut pair, paged());
+        let freed = pair.reader.drop_pool();
+        drop(pair);
+        assert_eq!((read.released.try_recv(), is_freed(&freed)), (Ok(Release::Leaked), false));
+        // It would fault if either side had been unmapped.
+        set("paused", 0);
+        while get("queued") > 0 {
+            std::thread::yield_now();
+        }
+    });
+}
+
+#[track_caller]
+fn assert_failed(completion: &Completion, words: &str) {
+    assert!(
+        matches!(completion, Completion::Failed(e) if e.to_string().contains(words)),
+        "{completion:?}"
+    );
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_a_half_queued_copy_fails_only_after_that_half_has_run() {
+    let cases = ["version=12080", "version=11080", "version=11080,without records"];
+    isolated(&cases, |case| {
+        let mut pair = pair(&options(LinkKind::Tcp), HOST, GPU);
+        set("refuse_copy_at", if case == "version=12080" { 1 } else { 3 });
+        set("refuse_records", if case.contains("records") { u64::MAX } else { 0 });
+        let read = submit_until_copying(&mut pair, paged());
+        pair.poll_for(A_WHILE);
+        assert!(read.released.try_recv().is_err() && pair.reader.completions.is_empty());
+
+        set("paused", 0);
+        assert_failed(&pair.wait(&read), "OUT_OF_MEMORY");
+        assert_eq!(get("queued"), 0);
+        pair.transfer(LANE, paged());
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_a_receivers_lost_context_leaks_only_what_was_being_written() {
+    isolated_on_each_link(|options| {
+        let options = starved(&options);
+        let mut pair = pair(&options, HOST, [Some(0), Some(1)]);
+        set("lose_context_at", 2);
+        let [before, during, after] = [(); 3].map(|()| pair.submit(LANE, paged()));
+        assert_eq!(pair.wait(&before), Completion::Done);
+        assert_failed(&pair.wait(&after), "ILLEGAL_ADDRESS");
+        let how = &pair.reader.completions[&during.id];
+        assert!(matches!(how, Completion::Leaked(e) if e.kind() == ErrorKind::Device), "{how:?}");
+        assert_eq!(during.released.try_recv(), Ok(Release::Leaked));
+        assert_eq!(pair.reader.pool().slot_state(1), Some(SlotState::Leaked));
+
+        let healthy = pair.submit(LANE, vec![Run { destination: place(1, 0, 0), ..block(0, KIB) }]);
+        pair.finish(&healthy);
+        assert_eq!(pair.reader.read(1, 0, 1024), pair.server.image[0][..1024]);
+    });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_a_senders_lost_context_reaches_the_reader_every_time() {
+    isolated_on_each_link(|options| {
+        let options = starved(&options);
+        let mut pair = pair(&options, [Some(0), Some(1)], HOST);
+        set("lose_context_at", 1);
+        for _ in 0..3 {
+            let read = pair.submit(LANE, paged());
+            assert_failed(&pair.wait(&read), "GPU");
+        }
+        pair.transfer(LANE, vec![Run { source: place(1, 0, 0), ..block(0, KIB) }]);
+    });
+}
