@@ -83,19 +83,26 @@ mod cuda;
 #[path = "../tests/cuda_support/mod.rs"]
 mod cuda_support;
 mod direct;
+mod doctor;
 mod error;
 mod inbound;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod lease;
 mod link;
+mod local;
 mod memory;
 mod options;
 mod pool;
 mod port;
+mod rdma;
 mod registration;
 mod route;
 mod setup;
 mod staging;
 mod sync;
+mod tagged;
 mod tcp;
 mod topology;
 mod transport;
@@ -116,6 +123,7 @@ pub use chunk::{Chunk, ChunkId, Place, Run};
 #[doc(hidden)]
 pub use cuda::internals as cuda_internals;
 pub use cuda::{CudaEvent, Gpu};
+pub use doctor::Finding;
 pub use error::{Error, ErrorKind};
 pub use lease::{Access, Lease, Release, SlotState};
 pub use link::{Completion, LaneId, Link, LinkEvent, LinkKind};

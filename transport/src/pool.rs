@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 
 use crate::error::{Error, Result};
@@ -190,7 +190,7 @@ impl fmt::Debug for Pool {
 
 /// The pools that peers may ask for. It keeps none alive.
 #[derive(Default)]
-pub(crate) struct Directory(RwLock<HashMap<PoolId, Weak<Shared>>>);
+pub(crate) struct Directory(RwLock<HashMap<PoolId, Weak<Shared>>>, AtomicU64);
 
 impl Directory {
     pub(crate) fn get(&self, id: PoolId) -> Option<Pool> {
@@ -199,5 +199,11 @@ impl Directory {
 
     pub(crate) fn remove(&self, id: PoolId) {
         self.0.write().unwrap_or_else(PoisonError::into_inner).remove(&id);
+        self.1.fetch_add(1, Ordering::Release);
+    }
+
+    /// Changes whenever a pool is removed.
+    pub(crate) fn removals(&self) -> u64 {
+        self.1.load(Ordering::Acquire)
     }
 }

@@ -1,9 +1,11 @@
 //! The devices and pools that a process's ports share.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::link::LinkKind;
 use crate::memory::Memory;
 use crate::options::Options;
@@ -11,6 +13,7 @@ use crate::pool::{Directory, Pool};
 use crate::port::Port;
 use crate::registration::Registration;
 use crate::staging::Pinning;
+use crate::{local, rdma};
 
 /// The links that this host has, and the memory registered with them. Clones share it.
 ///
@@ -23,6 +26,9 @@ pub(crate) struct Shared {
     pub(crate) directory: Arc<Directory>,
     pub(crate) reaper: Reaper,
     pub(crate) pinning: Pinning,
+    /// Each is the reason instead, if the link is not in use.
+    pub(crate) local: Result<local::Host>,
+    pub(crate) rdma: Result<rdma::Fabric>,
 }
 
 /// Drops things whose destructors may block.
@@ -32,6 +38,56 @@ pub(crate) struct Reaper(Arc<dyn Fn(Box<dyn Send>) + Send + Sync>);
 impl Reaper {
     pub(crate) fn dispose(&self, remains: impl Send + 'static) {
         (self.0)(Box::new(remains));
+    }
+
+    pub(crate) fn guard<T: Send>(&self, value: T) -> Reaped<T> {
+        Reaped { value: ManuallyDrop::new(value), reaper: self.clone() }
+    }
+}
+
+/// A value that goes to the reaper when it is dropped.
+pub(crate) struct Reaped<T: Send + 'static> {
+    value: ManuallyDrop<T>,
+    reaper: Reaper,
+}
+
+impl<T: Send> Deref for Reaped<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T: Send> DerefMut for Reaped<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T: Send> Drop for Reaped<T> {
+    fn drop(&mut self) {
+        // SAFETY: the value is not used again.
+        self.reaper.dispose(unsafe { ManuallyDrop::take(&mut self.value) });
+    }
+}
+
+impl Shared {
+    /// Whether this end can use `link`, and why not.
+    pub(crate) fn offers(&self, link: LinkKind) -> Result<()> {
+        match link {
+            LinkKind::Tcp => self.options.allows(link),
+            LinkKind::Local => self.local().map(drop),
+            LinkKind::Rdma => self.rdma().map(drop),
+        }
+    }
+
+    pub(crate) fn local(&self) -> Result<&local::Host> {
+        self.local.as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) fn rdma(&self) -> Result<&rdma::Fabric> {
+        self.rdma.as_ref().map_err(Error::clone)
     }
 }
 
@@ -53,14 +109,19 @@ impl Transport {
         options: Options,
         reaper: impl Fn(Box<dyn Send>) + Send + Sync + 'static,
     ) -> Result<Self> {
+        options.check()?;
+        let reaper = Reaper(Arc::new(reaper));
         let transport = Self(Arc::new(Shared {
+            local: options.allows(LinkKind::Local).and_then(|()| local::Host::new(reaper.clone())),
+            rdma: (options.allows(LinkKind::Rdma))
+                .and_then(|()| rdma::Fabric::open(&options, reaper.clone())),
             options,
             directory: Arc::default(),
-            reaper: Reaper(Arc::new(reaper)),
+            reaper,
             pinning: Pinning::default(),
         }));
         if let Some(link) = transport.0.options.link {
-            transport.describe(link)?;
+            transport.0.offers(link)?;
         }
         Ok(transport)
     }
@@ -70,10 +131,12 @@ impl Transport {
     /// # Errors
     /// If it cannot, with the reason and the remedy.
     pub fn describe(&self, link: LinkKind) -> Result<String> {
-        match link {
-            LinkKind::Tcp => Ok(crate::tcp::describe(&self.0.options)),
-            _ => Err(Error::new(ErrorKind::Unavailable, format!("this build has no {link} link"))),
-        }
+        self.0.options.allows(link)?;
+        Ok(match link {
+            LinkKind::Tcp => crate::tcp::describe(&self.0.options),
+            LinkKind::Local => self.0.local()?.describe(),
+            LinkKind::Rdma => self.0.rdma()?.describe(),
+        })
     }
 
     /// Registers `regions`, with a table of `slots` to lease. GPU memory can take seconds.

@@ -17,4 +17,4 @@ mod tests;
 pub(crate) use copier::{Copier, DeviceCopy, Direction};
 pub use driver::Gpu;
 pub use event::CudaEvent;
-pub(crate) use memory::{DeviceMemory, Pinner};
+pub(crate) use memory::{DeviceMemory, DmaBuf, Pinner};

@@ -1,0 +1,90 @@
+//! Walking the contiguous pieces of a chunk's runs.
+
+use crate::chunk::{Run, Span};
+
+/// Below this average size, a copy into a buffer costs less than a request for each piece.
+const TINY_PIECE_BYTES: usize = 1024;
+/// So few pieces are never worth the detour.
+const FEW_PIECES: usize = 32;
+
+/// Bytes that are contiguous on both sides.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    pub(crate) source_region: usize,
+    pub(crate) source_offset: u64,
+    pub(crate) destination_region: usize,
+    pub(crate) destination_offset: u64,
+    pub(crate) len: u32,
+}
+
+/// A position in the checked runs of a chunk.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cursor {
+    run: usize,
+    piece: u32,
+}
+
+impl Cursor {
+    pub(crate) fn is_at_end(&self, runs: &[Run]) -> bool {
+        self.run >= runs.len()
+    }
+
+    /// Takes the next piece. A run without gaps is a single one.
+    #[inline]
+    pub(crate) fn next(&mut self, runs: &[Run]) -> Option<Piece> {
+        let Run { source, destination, len, count } = *runs.get(self.run)?;
+        let index = u64::from(self.piece);
+        let taken = if source.stride == len && destination.stride == len { count } else { 1 };
+        self.piece += taken;
+        if self.piece >= count {
+            *self = Self { run: self.run + 1, piece: 0 };
+        }
+        Some(Piece {
+            source_region: source.region as usize,
+            source_offset: source.offset + index * u64::from(source.stride),
+            destination_region: destination.region as usize,
+            destination_offset: destination.offset + index * u64::from(destination.stride),
+            len: len * taken,
+        })
+    }
+}
+
+/// Whether checked `spans`, of `bytes` in all, are so scattered that they are better packed.
+pub(crate) fn are_tiny(spans: impl Iterator<Item = Span>, bytes: usize) -> bool {
+    let (mut pieces, mut end) = (0, None);
+    for Span { place, len, count } in spans {
+        let gapless = count == 1 || place.stride == len;
+        pieces += if gapless { 1 } else { count as usize };
+        pieces -= usize::from(end == Some((place.region, place.offset)));
+        let last = place.offset + u64::from(count - 1) * u64::from(place.stride);
+        end = Some((place.region, last + u64::from(len)));
+    }
+    pieces > FEW_PIECES && bytes < pieces * TINY_PIECE_BYTES
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::chunk::Place;
+
+    fn tiny(spans: &[(u64, u32, u32, u32)]) -> bool {
+        let spans = spans.iter().map(|&(offset, stride, len, count)| Span {
+            place: Place { region: 0, offset, stride },
+            len,
+            count,
+        });
+        are_tiny(spans.clone(), spans.map(|span| span.bytes() as usize).sum())
+    }
+
+    #[test]
+    fn only_many_small_separate_pieces_are_tiny() {
+        assert!(tiny(&[(0, 512, 256, 100)]));
+        assert!(!tiny(&[(0, 256, 256, 100)]), "gapless");
+        assert!(!tiny(&[(0, 512, 256, 8)]), "few");
+        assert!(!tiny(&[(0, 8192, 4096, 100)]), "large");
+        let singles =
+            |step: u64| (0..100u64).map(|index| (index * step, 0, 256, 1)).collect::<Vec<_>>();
+        assert!(tiny(&singles(512)));
+        assert!(!tiny(&singles(256)), "adjacent");
+    }
+}

@@ -1,0 +1,64 @@
+//! What differs between the one-sided links: the thing that reads.
+
+use std::os::fd::BorrowedFd;
+use std::rc::Rc;
+use std::time::Instant;
+
+use super::message::Reach;
+use crate::chunk::{Chunk, ChunkId};
+use crate::error::Result;
+use crate::link::Completion;
+
+/// The regions of a peer's pool; `None` for those that must be packed.
+pub(crate) type Regions<T> = Rc<[Option<T>]>;
+
+/// Chunks whose destination is quiet again, or has been given up.
+pub(crate) type Finished = Vec<(Chunk, Completion)>;
+
+/// Reads a peer's memory without its help: a queue pair, or a copier.
+pub(crate) trait Reader {
+    /// What it needs to read one region.
+    type Region;
+
+    /// `None` if the region is out of this reader's reach.
+    fn open(&self, len: u64, reach: Reach) -> Option<Self::Region>;
+
+    /// Whether each piece of the region takes a request, which makes tiny pieces slow.
+    fn pays_per_piece(region: &Self::Region) -> bool;
+
+    /// See [`Backend::writes_in_place`](crate::backend::Backend::writes_in_place).
+    fn writes_in_place(&self, chunk: &Chunk) -> bool;
+
+    fn has_room(&self) -> bool;
+
+    /// Queues a chunk for the next turn.
+    ///
+    /// # Safety
+    /// Every source span must lie within its region, at the length that it was opened with.
+    unsafe fn start(&mut self, chunk: Chunk, source: Regions<Self::Region>);
+
+    fn cancel(&mut self, chunk: ChunkId, finished: &mut Finished);
+
+    /// Does a bounded amount of work, and returns whether there was any. After an error the lane
+    /// must be stopped.
+    fn turn(&mut self, finished: &mut Finished) -> Result<bool>;
+
+    /// Makes every chunk finish in bounded time, now or in later turns.
+    fn stop(&mut self, finished: &mut Finished);
+
+    /// Whether it holds no chunk.
+    fn is_idle(&self) -> bool;
+
+    /// Becomes readable when an armed reader has work.
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Called when [`fd`](Self::fd) has become readable.
+    fn wake(&mut self) {}
+
+    /// See [`Backend::prepare_to_sleep`](crate::backend::Backend::prepare_to_sleep).
+    fn prepare_to_sleep(&mut self) -> Option<Instant> {
+        None
+    }
+}

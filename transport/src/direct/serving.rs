@@ -1,0 +1,219 @@
+//! The serving end of a one-sided lane: it describes pools, and packs what is out of reach.
+
+use std::collections::{HashSet, VecDeque};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::channel::Channel;
+use super::message::{MAX_TICKETS, Message, Reach, Region};
+use super::{End, unknown_pool};
+use crate::backend::Context;
+use crate::chunk::{Chunk, ChunkId, Span, check_spans};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::{Completion, LinkEvent};
+use crate::pool::{Pool, PoolId};
+use crate::staging::{Buffer, CopyError, Copying, Purpose};
+use crate::wire::malformed;
+use crate::{local, rdma};
+
+/// How long a reader may sit on buffers without returning any, before its lane is closed.
+const LOAN_LIMIT: Duration = Duration::from_secs(2);
+
+struct Request {
+    ticket: u64,
+    pool: PoolId,
+    spans: Vec<Span>,
+}
+
+struct Loan {
+    ticket: u64,
+    /// `None` once the reader has been told where the buffer is.
+    packing: Option<Copying>,
+    buffer: Buffer,
+}
+
+pub(super) struct Serving {
+    channel: Channel,
+    context: Context,
+    /// `None` on the `local` link.
+    connection: Option<rdma::Connection>,
+    /// Only live pools get in, and they leave when they are withdrawn.
+    described: HashSet<PoolId>,
+    requests: VecDeque<Request>,
+    loans: Vec<Loan>,
+    max_loans: usize,
+    /// Set while the reader has buffers.
+    loans_due: Option<Instant>,
+}
+
+impl Serving {
+    pub(super) fn new(
+        channel: Channel,
+        context: Context,
+        connection: Option<rdma::Connection>,
+    ) -> Self {
+        // Half of the port's buffers are for serving, and one lane gets half of those at most.
+        let share = context.transport.options.staging_bytes / Chunk::MAX_BYTES / 4;
+        Self {
+            channel,
+            context,
+            connection,
+            described: HashSet::new(),
+            requests: VecDeque::new(),
+            loans: Vec::new(),
+            max_loans: share.max(1),
+            loans_due: None,
+        }
+    }
+
+    fn handle(&mut self, message: Message) -> Result<()> {
+        match message {
+            Message::Describe(id) => match self.context.transport.directory.get(id) {
+                Some(pool) => {
+                    self.described.insert(id);
+                    self.channel.send(&Message::Description(id, self.describe(&pool)));
+                }
+                None => self.channel.send(&Message::Gone(id)),
+            },
+            Message::Pack { ticket, pool, spans } => {
+                if self.requests.len() + self.loans.len() >= MAX_TICKETS {
+                    return Err(malformed("it asks for too many buffers"));
+                }
+                self.requests.push_back(Request { ticket, pool, spans });
+            }
+            Message::Return { ticket } => {
+                self.requests.retain(|request| request.ticket != ticket);
+                if let Some(index) = self.loans.iter().position(|loan| loan.ticket == ticket)
+                    && self.loans.remove(index).packing.is_none()
+                {
+                    self.channel.send(&Message::Held { ticket });
+                    self.loans_due = None;
+                }
+            }
+            _ => return Err(malformed("an answer came to the serving end")),
+        }
+        // A flood of questions must not pile up answers faster than the limit on them is checked.
+        self.channel.check_backlog()
+    }
+
+    fn describe(&self, pool: &Pool) -> Vec<Region> {
+        let regions = pool.regions().iter().enumerate().map(|(index, memory)| {
+            let reach = match &self.connection {
+                Some(connection) => connection.remote_keys(pool, index).map(Reach::Keys),
+                None => local::reach(memory),
+            };
+            Region { len: memory.len() as u64, reach: reach.unwrap_or(Reach::None) }
+        });
+        regions.collect()
+    }
+
+    /// Starts on the oldest request, if there is a buffer for it. Returns whether there was.
+    fn pack_one(&mut self) -> bool {
+        if self.requests.is_empty() || self.loans.len() >= self.max_loans {
+            return false;
+        }
+        let Some(buffer) = self.context.staging.take(Purpose::Serve) else { return false };
+        let Some(Request { ticket, pool, spans }) = self.requests.pop_front() else { return false };
+        let source = self.context.transport.directory.get(pool).ok_or_else(|| unknown_pool(pool));
+        let packing = source.and_then(|source| {
+            check_spans(&source, spans.iter().copied())?;
+            // SAFETY: the spans have just been checked against this pool.
+            Ok(unsafe { self.context.staging.gather(&source, &spans, &buffer) })
+        });
+        match packing {
+            Ok(packing) => self.loans.push(Loan { ticket, packing: Some(packing), buffer }),
+            Err(error) => self.channel.send(&Message::Refused { ticket, why: error.to_string() }),
+        }
+        true
+    }
+
+    /// Tells the reader of each buffer that has been packed. Returns whether there was one.
+    fn lend_packed(&mut self) -> bool {
+        let mut any = false;
+        self.loans.retain_mut(|Loan { ticket, packing, buffer }| {
+            let Some(Poll::Ready(result)) = packing.as_mut().map(Copying::poll) else {
+                return true;
+            };
+            (*packing, any) = (None, true);
+            self.channel.send(&match &result {
+                Ok(()) => Message::Packed {
+                    ticket: *ticket,
+                    pool: buffer.lease.pool().id(),
+                    region: buffer.place.region,
+                    offset: buffer.place.offset,
+                },
+                Err(CopyError::Stopped(error) | CopyError::Leaked(error)) => {
+                    Message::Refused { ticket: *ticket, why: error.to_string() }
+                }
+            });
+            result.is_ok()
+        });
+        any
+    }
+
+    fn check_loans(&mut self) -> Result<()> {
+        if self.loans.iter().all(|loan| loan.packing.is_some()) {
+            return Ok(());
+        }
+        let now = Instant::now();
+        if now < *self.loans_due.get_or_insert(now + LOAN_LIMIT) {
+            return Ok(());
+        }
+        let why = format!("the peer has returned no staging buffer for {LOAN_LIMIT:?}");
+        Err(Error::new(ErrorKind::Connection, why))
+    }
+}
+
+impl End for Serving {
+    fn channel(&mut self) -> &mut Channel {
+        &mut self.channel
+    }
+
+    fn submit(&mut self, chunk: Chunk, events: &mut Vec<LinkEvent>) {
+        let error = Error::invalid("this end of the lane serves; submit on one that was proposed");
+        events.push(LinkEvent::Completed(chunk.id, Completion::Failed(error)));
+    }
+
+    fn cancel(&mut self, _chunk: ChunkId, _events: &mut Vec<LinkEvent>) {}
+
+    fn retract(&mut self, is_gone: &dyn Fn(PoolId) -> bool) -> bool {
+        let known = self.described.len();
+        self.described.retain(|&pool| {
+            let gone = is_gone(pool);
+            if gone {
+                self.channel.send(&Message::Gone(pool));
+            }
+            !gone
+        });
+        self.described.len() < known
+    }
+
+    fn turn(&mut self, _events: &mut Vec<LinkEvent>) -> Result<bool> {
+        for message in self.channel.receive()? {
+            self.handle(message)?;
+        }
+        let busy = self.pack_one() | self.lend_packed();
+        self.channel.flush()?;
+        self.check_loans()?;
+        Ok(busy || self.channel.has_work())
+    }
+
+    fn close(&mut self, _events: &mut Vec<LinkEvent>) {
+        // The queue pair goes before the buffers do. A read that still gets through is harmless,
+        // as it is never confirmed.
+        if let Some(connection) = self.connection.take() {
+            connection.retire();
+        }
+        self.requests.clear();
+        self.loans.clear();
+        self.described.clear();
+    }
+
+    fn is_idle(&self) -> bool {
+        self.requests.is_empty() && self.loans.is_empty()
+    }
+
+    fn prepare_to_sleep(&mut self) -> Option<Instant> {
+        self.loans_due
+    }
+}

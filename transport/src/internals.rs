@@ -1,0 +1,59 @@
+//! Hooks for this project's benchmarks and fuzzers. Not part of the stable API.
+
+use crate::chunk::Run;
+use crate::direct::pieces::Cursor;
+use crate::error::Result;
+use crate::rdma::Keys;
+use crate::rdma::requests::{MAX_CHAIN, Requests, Sides};
+use crate::route::card::Card;
+use crate::setup::message::{Answer, Request};
+
+/// Decodes a card, and acts on none of it.
+pub fn decode_card(bytes: &[u8]) -> Result<()> {
+    Card::decode(bytes).map(drop)
+}
+
+/// Decodes the proposal of a lane, and acts on none of it.
+pub fn decode_proposal(bytes: &[u8]) -> Result<()> {
+    Request::decode(bytes).map(drop)
+}
+
+/// Decodes the answer to a proposal, and acts on none of it.
+pub fn decode_answer(bytes: &[u8]) -> Result<()> {
+    Answer::decode(bytes).map(drop)
+}
+
+/// Decodes what the socket of an `rdma` or `local` lane carries, and counts the messages.
+pub fn decode_side_channel(bytes: &[u8]) -> Result<usize> {
+    crate::direct::message::decode_all(bytes).map(|messages| messages.len())
+}
+
+/// Builds RDMA READ requests as a lane does, with no device.
+#[derive(Debug)]
+pub struct RequestBuilder {
+    keys: Vec<Option<Keys>>,
+    chain: Requests,
+}
+
+impl RequestBuilder {
+    /// For pools of up to `regions` regions, of up to 1 TiB each.
+    pub fn new(regions: u32) -> Self {
+        let keys = (0..regions).map(|region| Some(Keys::whole(u64::from(region) << 40, region)));
+        Self { keys: keys.collect(), chain: Requests::default() }
+    }
+
+    /// Builds every chain for the runs of one chunk, and counts the requests.
+    ///
+    /// # Panics
+    /// If a run lies outside the regions.
+    pub fn build(&mut self, runs: &[Run]) -> usize {
+        let sides = Sides { source: &self.keys, destination: &self.keys };
+        let (mut cursor, mut requests) = (Cursor::default(), 0);
+        while !cursor.is_at_end(runs)
+            && self.chain.build(runs, &mut cursor, sides, MAX_CHAIN, 6).is_some()
+        {
+            requests += std::hint::black_box(&self.chain).len();
+        }
+        requests
+    }
+}
