@@ -10,7 +10,7 @@ use support::*;
 
 /// About 1 MiB in pieces that both ends pack into staging buffers.
 fn tiny(offset: u32) -> kvferry_transport::Run {
-    strided(offset, 256, 4000)
+    strided(offset, 128, 8000)
 }
 
 #[test]
@@ -86,7 +86,11 @@ fn more_cancels_than_the_submission_queue_holds_all_take_effect() {
         for (_, read) in &reads {
             assert_eq!(pair.reader.wait(read.id), Completion::Interrupted);
         }
-        reads.iter().for_each(|(lane, _)| pair.transfer(*lane, vec![block(KIB, 1)]));
+        let again =
+            |(lane, _): &(LaneId, _)| pair.submit(*lane, vec![block(KIB + lane.0 as u32, 1)]);
+        let reads: Vec<_> = reads.iter().map(again).collect();
+        reads.iter().for_each(|read| pair.finish(read));
+        pair.reader.assert_matches_image();
     });
 }
 

@@ -60,3 +60,36 @@ fn open_ring(options: &Options) -> Result<Uring, String> {
         format!("io_uring {why}: {cause}")
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::time::{Duration, Instant};
+
+    use rustix::event::{EventfdFlags, eventfd};
+
+    use super::*;
+
+    /// A port's other links and its waker depend on this while it sleeps in a driver.
+    #[test]
+    fn a_sleeping_driver_wakes_each_time_another_descriptor_is_readable() {
+        const PATIENCE: Duration = Duration::from_secs(60);
+        let mut drivers: Vec<Box<dyn Driver>> = vec![Box::new(Epoll::new().unwrap())];
+        drivers.extend(Uring::new().map(|ring| Box::new(ring) as Box<dyn Driver>));
+        for mut driver in drivers {
+            let bells = [(); 2].map(|()| eventfd(0, EventfdFlags::CLOEXEC).unwrap());
+            let others = bells.each_ref().map(AsFd::as_fd);
+            for (index, turn_first) in [(1, false), (0, false), (1, true), (0, true), (1, false)] {
+                assert!(!driver.sleep(&others, Duration::from_millis(1)));
+                rustix::io::write(&bells[index], &1u64.to_ne_bytes()).unwrap();
+                if turn_first {
+                    driver.turn(&mut Vec::new()).unwrap();
+                }
+                let start = Instant::now();
+                assert_eq!(driver.sleep(&others, PATIENCE), index == 0);
+                assert!(start.elapsed() < PATIENCE);
+                rustix::io::read(&bells[index], &mut [0; 8]).unwrap();
+            }
+        }
+    }
+}

@@ -9,7 +9,7 @@ const MAX_VECTORS: usize = 1024;
 const BATCH_BYTES: usize = 1 << 20;
 
 /// Pieces smaller than this, on average, move faster packed into a buffer than as one vector each.
-const TINY_PIECE_BYTES: usize = 512;
+const TINY_PIECE_BYTES: usize = 256;
 /// With so few pieces, taking a buffer costs more than it saves.
 const FEW_PIECES: usize = 64;
 
