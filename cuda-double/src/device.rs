@@ -60,6 +60,12 @@ unsafe extern "C" fn cuGetErrorName(status: Status, to: *mut *const c_char) -> S
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn cuGetErrorString(status: Status, to: *mut *const c_char) -> Status {
+    // SAFETY: the caller's pointer.
+    unsafe { cuGetErrorName(status, to) }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn cuDeviceGetCount(count: *mut i32) -> Status {
     // SAFETY: the caller's pointer.
     call(|state| unsafe { store(count, state.settings.devices as i32) })
