@@ -5,7 +5,9 @@ mod support;
 
 use std::time::Duration;
 
-use cuda_support::{enter_primary, get, isolated, map_pages, set};
+use cuda_support::{
+    assert_passes, child_case, enter_primary, get, isolated, map_pages, run_again, set,
+};
 use kvferry_transport::{
     Completion, ErrorKind, GpuPath, Link, LinkKind, Memory, Options, Release, Run, SlotState,
 };
@@ -24,10 +26,9 @@ const A_WHILE: Duration = Duration::from_millis(30);
 fn links() -> Vec<Options> {
     match std::env::var("KVFERRY_TEST_LINK") {
         Ok(name) => vec![options(name.parse().unwrap())],
-        Err(_) => LINKS.map(options).into(),
+        Err(_) => [LinkKind::Tcp, LinkKind::Local].map(options).into(),
     }
 }
-const LINKS: [LinkKind; 1] = [LinkKind::Tcp];
 
 fn isolated_on_each_link(test: impl FnOnce(Options)) {
     let names: Vec<_> = links().iter().map(|options| options.link.unwrap().name()).collect();
@@ -169,6 +170,16 @@ fn double_every_driver_gets_the_copies_that_it_can_do() {
         transfer_every_shape(&mut pair);
         assert_eq!(pair.reader.pool().gpu_path().unwrap().0, GpuPath::Staged);
     });
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn double_batches_can_be_turned_off() {
+    if child_case().is_none() {
+        return assert_passes(run_again("").env("KVFERRY_CUDA_BATCH", "0"));
+    }
+    pair(&options(LinkKind::Tcp), GPU, GPU).transfer(LANE, paged());
+    assert_eq!(get("cuMemcpyBatchAsync"), 0);
 }
 
 #[test]
@@ -326,7 +337,66 @@ fn double_a_senders_lost_context_reaches_the_reader_every_time() {
         for _ in 0..3 {
             let read = pair.submit(LANE, paged());
             assert_failed(&pair.wait(&read), "GPU");
+            pair.write_canary(&read);
         }
         pair.transfer(LANE, vec![Run { source: place(1, 0, 0), ..block(0, KIB) }]);
     });
+}
+
+#[cfg(feature = "rdma")]
+mod direct_path {
+    use kvferry_transport::Transport;
+
+    use super::*;
+
+    /// How many copies of any kind the GPU has been asked for.
+    fn copies() -> u64 {
+        ["HtoD", "DtoH", "2D", "Batch"]
+            .iter()
+            .map(|kind| get(&format!("cuMemcpy{kind}Async")))
+            .sum()
+    }
+
+    #[test]
+    #[ignore = "needs the CUDA test double and Soft-RoCE"]
+    fn guest_double_falls_back_from_dma_buf_to_peer_memory() {
+        isolated(&["peer_memory=1", "peer_memory=1,dma_buf=0,write_ordering=100"], |case| {
+            let mut options = options(LinkKind::Rdma);
+            options.require_gpu_direct = true;
+            let mut pair = pair(&options, GPU, [Some(0), Some(1)]);
+            let (path, reason) = pair.reader.pool().gpu_path().unwrap();
+            assert!(
+                path == GpuPath::PeerMemory && reason.contains("dma-buf"),
+                "{path:?}: {reason}"
+            );
+            let is_default = case == "peer_memory=1";
+            assert_eq!(get("cuMemGetHandleForAddressRange") > 0, is_default);
+
+            let (before, read) = (copies(), pair.submit(LANE, paged()));
+            pair.finish(&read);
+            assert_eq!(copies(), before, "the chunk was staged");
+            assert_eq!(get("cuFlushGPUDirectRDMAWrites") > 0, is_default);
+            transfer_every_shape(&mut pair);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the CUDA test double and Soft-RoCE"]
+    fn guest_double_stages_where_the_nic_cannot_reach_the_gpu() {
+        let cases = ["", "peer_memory=1,gpu_direct=0", "peer_memory=1,flush_options=0"];
+        let reasons =
+            ["nvidia-peermem", "does not support GPUDirect", "neither orders nor flushes"];
+        isolated(&cases, |case| {
+            let words = reasons[cases.iter().position(|known| *known == case).unwrap()];
+            let mut options = options(LinkKind::Rdma);
+            let mut pair = pair(&options, GPU, GPU);
+            let (path, reason) = pair.reader.pool().gpu_path().unwrap();
+            assert!(path == GpuPath::Staged && reason.contains(words), "{path:?}: {reason}");
+            pair.transfer(LANE, paged());
+
+            options.require_gpu_direct = true;
+            let error = Transport::new(options).unwrap().register(regions(GPU), 1).unwrap_err();
+            assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains(words));
+        });
+    }
 }

@@ -16,6 +16,7 @@ impl Status {
     pub(super) const SUCCESS: Self = Self(0);
     pub(super) const INVALID_VALUE: Self = Self(1);
     pub(super) const INVALID_CONTEXT: Self = Self(201);
+    pub(super) const NOT_FOUND: Self = Self(500);
     pub(super) const NOT_READY: Self = Self(600);
     pub(super) const NOT_SUPPORTED: Self = Self(801);
 }

@@ -41,7 +41,9 @@ pub(super) fn survey(start: u64, len: usize) -> Result<(&'static Device, Vec<u64
         let (mut base, mut size) = (0, 0);
         // SAFETY: it stores two integers, and looks the address up without following it.
         let status = unsafe { (current.api().cuMemGetAddressRange_v2)(&mut base, &mut size, next) };
-        current.check(status, format_args!("find the allocation at {next:#x}"))?;
+        if status != Status::NOT_FOUND {
+            current.check(status, format_args!("find the allocation at {next:#x}"))?;
+        }
         let end = base.saturating_add(size as u64);
         if end <= next {
             return Err(refuse(&format!("are not mapped from {next:#x} on")));
