@@ -3,7 +3,7 @@
 mod support;
 
 use std::net::Shutdown;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kvferry_transport::{Completion, LaneId, Link, LinkKind, Release, Transport};
 use support::*;
@@ -142,6 +142,30 @@ fn a_send_on_a_broken_connection_raises_no_signal() {
             libc::sigismember(&set, libc::SIGPIPE)
         };
         assert_eq!(raised, 0);
+    });
+}
+
+#[test]
+fn a_port_asleep_in_its_tcp_driver_wakes_for_a_lane_of_another_link() {
+    on_each_tcp_driver(|options| {
+        let mut any_link = options.clone();
+        any_link.link = None;
+        let (mut pair, local) = (Pair::unconnected(&any_link), LaneId(1));
+        let ((idle, _), (near, _far)) = (Pair::unconnected(options).set_up_lane(), sockets());
+        pair.reader.port().attach(LANE, idle, near).unwrap();
+        let (near, far) = sockets();
+        let hang_up = far.try_clone().unwrap();
+        pair.connect(local, (near, far));
+        pair.transfer(local, vec![block(0, KIB)]);
+
+        let start = Instant::now();
+        let thread = std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(100));
+            hang_up.shutdown(Shutdown::Both).unwrap();
+        });
+        pair.reader.poll(PATIENCE);
+        thread.join().unwrap();
+        assert!(start.elapsed() < PATIENCE && pair.reader.closed.contains_key(&local));
     });
 }
 
