@@ -58,26 +58,18 @@ pub(super) fn cut(
 ) -> Result<(Vec<Stage>, u32, u64)> {
     let limit = chunk_bytes.clamp(1, Chunk::MAX_BYTES) as u64;
     let mut cutter = Cutter { limit, stages: Vec::new(), chunks: 0, bytes: 0 };
-    let mut start = 0;
-    while start < strands.len() {
-        let first = route.locate(&strands[start]);
-        let grid = Grid::new(route.track(first.per_block), first.per_block);
-        if grid.positions == 0 {
-            // Only per-block strands can have nothing to move, and they come last.
-            break;
+    let per_token = strands.partition_point(|strand| !route.locate(strand).per_block);
+    for (per_block, mut rest) in [(false, 0..per_token), (true, per_token..strands.len())] {
+        if rest.is_empty() {
+            continue;
         }
-        let (mut end, mut cost) = (start + 1, grid.cost(&first));
-        while let Some(strand) = strands.get_mut(end) {
-            let next = route.locate(strand);
-            let joined = cost.plus(grid.cost(&next));
-            if !interleaved(&first, &next) || cutter.units_in_a_chunk(&grid, joined) == 0 {
-                break;
-            }
-            strand.joins_previous = true;
-            (end, cost) = (end + 1, joined);
+        let grid = Grid::new(route.track(per_block), per_block);
+        while grid.positions > 0 && !rest.is_empty() {
+            let (first, cost) = cutter.mark_bundle(route, &grid, &mut strands[rest.clone()]);
+            let end = rest.start + usize::from(strands[rest.start].bundle);
+            cutter.add_bundle(&grid, rest.start as u32..end as u32, &first, cost)?;
+            rest.start = end;
         }
-        cutter.add_bundle(&grid, start as u32..end as u32, &first, cost)?;
-        start = end;
     }
     Ok((cutter.stages, cutter.chunks, cutter.bytes))
 }
@@ -85,8 +77,7 @@ pub(super) fn cut(
 /// Whether `next` starts within the first source block of `first`.
 fn interleaved(first: &Located, next: &Located) -> bool {
     let (a, b) = (&first.from, &next.from);
-    (first.per_block, a.origin.region, a.block_stride)
-        == (next.per_block, b.origin.region, b.block_stride)
+    (a.origin.region, a.block_stride) == (b.origin.region, b.block_stride)
         && a.origin.offset.abs_diff(b.origin.offset) < a.block_stride
 }
 
@@ -152,6 +143,34 @@ impl Cutter {
     fn units_in_a_chunk(&self, grid: &Grid, cost: Cost) -> u64 {
         let unit_bytes = cost.position_bytes * u64::from(grid.unit_positions);
         (self.limit / unit_bytes).min(MAX_RUNS / cost.unit_runs)
+    }
+
+    /// Makes a bundle of as many leading strands as interleave and have room for a unit in a chunk.
+    /// Returns its first strand and its cost.
+    fn mark_bundle(&self, route: &Route, grid: &Grid, strands: &mut [Strand]) -> (Located, Cost) {
+        let first = route.locate(&strands[0]);
+        let (mut last, mut cost) = (first, grid.cost(&first));
+        let (mut series, mut series_steps) = (0, None);
+        for index in 1..strands.len().min(u16::MAX.into()) {
+            let next = route.locate(&strands[index]);
+            if !interleaved(&first, &next) {
+                break;
+            }
+            let joined = cost.plus(grid.cost(&next));
+            if self.units_in_a_chunk(grid, joined) == 0 {
+                break;
+            }
+            strands[0].bundle += 1;
+            let steps = last.steps_to(&next);
+            if steps.is_some() && (strands[series].series == 1 || steps == series_steps) {
+                strands[series].series += 1;
+                series_steps = steps;
+            } else {
+                series = index;
+            }
+            (last, cost) = (next, joined);
+        }
+        (first, cost)
     }
 
     fn add_bundle(

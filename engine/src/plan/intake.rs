@@ -78,7 +78,8 @@ impl Intake {
                 layer: source_layer as u16 - share.source_layer + share.layer,
                 component: share.component,
                 heads: share.heads.clone(),
-                joins_previous: false,
+                bundle: 1,
+                series: 1,
             }));
         }
         let route = Route {

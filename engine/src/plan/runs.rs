@@ -4,42 +4,53 @@ use kvferry_transport::{Place, Run};
 
 /// Runs in the order given, with at most `u32::MAX` bytes in all.
 pub(crate) struct RunList {
-    closed: Vec<Run>,
-    /// The latest run, whose pieces may still grow; none if its count is 0. Longer pieces are worth
-    /// more than fewer runs, so it joins a strided series only once it has stopped growing.
-    open: Run,
-    /// The longest stride with which two lone pieces start a series. Scattered blocks would pair up
-    /// at random otherwise, which costs a mispredicted branch and saves little.
+    runs: Vec<Run>,
+    /// Whether the last run may yet continue the one before. Longer pieces are worth more than
+    /// fewer runs, so it joins a strided series only once its pieces have stopped growing.
+    unsettled: bool,
+    /// The source offset of the latest push.
+    latest: u64,
+    /// How far after the latest a run may start in the source and still be a candidate for merging.
+    /// Scattered blocks thus cost one well-predicted branch each.
     reach: u64,
 }
 
 impl RunList {
     pub(crate) fn with_capacity(runs: usize) -> Self {
-        Self { closed: Vec::with_capacity(runs), open: Run::default(), reach: 0 }
+        Self { runs: Vec::with_capacity(runs), unsettled: false, latest: 0, reach: u64::MAX }
     }
 
     pub(super) fn set_reach(&mut self, reach: u64) {
-        self.reach = reach.min(u32::MAX.into());
+        self.reach = reach;
     }
 
     #[inline(always)]
     pub(super) fn push(&mut self, run: Run) {
-        if !lengthen(&mut self.open, &run) {
-            self.close();
-            self.open = run;
+        let distance = run.source.offset.wrapping_sub(self.latest);
+        self.latest = run.source.offset;
+        let is_near = distance <= self.reach;
+        if is_near && self.runs.last_mut().is_some_and(|last| lengthen(last, &run)) {
+            return;
         }
+        if self.unsettled {
+            self.settle();
+        }
+        self.unsettled = is_near;
+        self.runs.push(run);
     }
 
     pub(crate) fn finish(mut self) -> Vec<Run> {
-        self.close();
-        self.closed
+        self.settle();
+        self.runs
     }
 
-    #[inline(always)]
-    fn close(&mut self) {
-        let (run, reach) = (self.open, self.reach);
-        if run.count > 0 && !self.closed.last_mut().is_some_and(|last| extend(last, &run, reach)) {
-            self.closed.push(run);
+    #[inline]
+    fn settle(&mut self) {
+        if let [.., before, last] = &mut self.runs[..]
+            && self.unsettled
+            && extend(before, last)
+        {
+            self.runs.pop();
         }
     }
 }
@@ -82,12 +93,12 @@ fn lengthen(run: &mut Run, next: &Run) -> bool {
 
 /// Merges `next` if its pieces continue the series of `run`, on both sides.
 #[inline(always)]
-fn extend(run: &mut Run, next: &Run, reach: u64) -> bool {
+fn extend(run: &mut Run, next: &Run) -> bool {
     // A step backwards wraps to a distance that no stride has.
     let source = next.source.offset.wrapping_sub(run.source.offset);
     let destination = next.destination.offset.wrapping_sub(run.destination.offset);
     if run.count == 1 {
-        if source.max(destination) > reach || next.count > 1 || !same_regions(run, next) {
+        if source.max(destination) > u32::MAX.into() || next.count > 1 || !same_regions(run, next) {
             return false;
         }
         if lengthen(run, next) {

@@ -67,12 +67,16 @@ impl Tile {
         if inner.count == 1 || (outer.count > 1 && outer.source < inner.source) {
             std::mem::swap(&mut inner, &mut outer);
         }
-        let mut len = cell;
-        while inner.source == len && inner.destination == len {
-            len *= u64::from(inner.count);
-            (inner, outer) = (outer, Repeat::ONCE);
+        Self { len: cell as u32, inner, outer }.folded()
+    }
+
+    #[inline]
+    fn folded(mut self) -> Self {
+        while [self.inner.source, self.inner.destination] == [self.len.into(); 2] {
+            self =
+                Self { len: self.len * self.inner.count, inner: self.outer, outer: Repeat::ONCE };
         }
-        Self { len: len as u32, inner, outer }
+        self
     }
 
     /// Makes one loop of the two, if the outer one continues the inner one on both sides.
@@ -99,6 +103,34 @@ impl Tile {
             runs.push(self.run(from, to, self.inner));
         } else {
             self.emit_several(from, to, runs);
+        }
+    }
+
+    /// Emits `count` copies of the tile, each `steps` after the last. A step may wrap backwards.
+    pub(super) fn emit_series(
+        &self,
+        mut from: Origin,
+        mut to: Origin,
+        count: u32,
+        steps: (u64, u64),
+        runs: &mut RunList,
+    ) {
+        let series = Repeat { count, source: steps.0, destination: steps.1 };
+        let len = u64::from(self.len);
+        let gap = |repeat: Repeat| repeat.source.min(repeat.destination);
+        if self.inner.count == 1 && series.fits_a_run() && gap(series) >= len {
+            Self { inner: series, ..*self }.folded().emit(from, to, runs);
+        } else if self.outer.count == 1
+            && steps == (len, len)
+            && gap(self.inner) >= len * u64::from(count)
+        {
+            Self { len: self.len * count, ..*self }.folded().emit(from, to, runs);
+        } else {
+            for _ in 0..count {
+                self.emit(from, to, runs);
+                from.offset = from.offset.wrapping_add(steps.0);
+                to.offset = to.offset.wrapping_add(steps.1);
+            }
         }
     }
 

@@ -40,9 +40,12 @@ pub(super) struct Strand {
     pub(super) layer: u16,
     pub(super) component: u16,
     pub(super) heads: Range<u32>,
-    /// Whether it lies within the same source blocks as the strand before. Such strands form a
-    /// *bundle*, which is walked block by block rather than strand by strand.
-    pub(super) joins_previous: bool,
+    /// How many strands, from this one, lie within the same source blocks. Such a *bundle* is
+    /// walked block by block rather than strand by strand. Only its first strand counts them.
+    pub(super) bundle: u16,
+    /// How many strands of the bundle, from this one, are alike and evenly spaced on both sides, as
+    /// the layers of a pool are. Only the first of such a series counts them.
+    pub(super) series: u16,
 }
 
 /// A strand with its addresses looked up.
@@ -59,6 +62,17 @@ impl Located {
     #[inline]
     fn tile(&self, tokens: u32) -> Tile {
         Tile::new(&self.from, &self.to, self.cell, tokens, self.heads).flattened()
+    }
+
+    /// How far `next` lies after this strand on each side, if that is all that differs.
+    pub(super) fn steps_to(&self, next: &Self) -> Option<(u64, u64)> {
+        let step = |a: &Side, b: &Side| {
+            let outline =
+                |s: &Side| (s.origin.region, s.block_stride, s.token_stride, s.head_stride);
+            (outline(a) == outline(b)).then(|| b.origin.offset.wrapping_sub(a.origin.offset))
+        };
+        let steps = (step(&self.from, &next.from)?, step(&self.to, &next.to)?);
+        ((self.cell, self.heads) == (next.cell, next.heads)).then_some(steps)
     }
 
     /// The most runs for up to `tokens` tokens within one block.
@@ -173,24 +187,42 @@ impl Plan {
         let segments = self.route.segments(&track, stage.window(index, &track));
         let unit = track.unit().min(segments.left);
         let mut runs = RunList::with_capacity(stage.most_runs as usize);
-        let strands = &self.strands[stage.strands.start as usize..stage.strands.end as usize];
-        for bundle in strands.chunk_by(|_, next| next.joins_previous) {
-            let first = stage.slice(index, self.route.locate(&bundle[0]));
-            runs.set_reach(first.from.block_stride.max(first.to.block_stride));
+        let mut rest = &self.strands[stage.strands.start as usize..stage.strands.end as usize];
+        while let Some(head) = rest.first() {
+            let bundle;
+            (bundle, rest) = rest.split_at(head.bundle.into());
+            let first = stage.slice(index, self.route.locate(head));
+            runs.set_reach(first.from.block_stride);
             match bundle {
                 [_] => walk([first], segments, unit, &mut runs),
-                [_, second] => walk([first, self.route.locate(second)], segments, unit, &mut runs),
-                _ => {
-                    for segment in segments {
-                        for strand in bundle {
-                            let strand = self.route.locate(strand);
-                            segment.emit(&strand, &strand.tile(segment.len), &mut runs);
-                        }
-                    }
+                [_, second] if head.series == 1 => {
+                    walk([first, self.route.locate(second)], segments, unit, &mut runs);
                 }
+                _ => self.walk_series(bundle, segments, unit, &mut runs),
             }
         }
         runs.finish()
+    }
+
+    /// Walks any bundle, a series at a time.
+    fn walk_series(&self, bundle: &[Strand], segments: Segments, unit: u32, runs: &mut RunList) {
+        let look_up = |start: usize| {
+            let (first, count) = (self.route.locate(&bundle[start]), bundle[start].series);
+            let second = bundle.get(start + 1).filter(|_| count > 1);
+            let steps = second.and_then(|second| first.steps_to(&self.route.locate(second)));
+            Series { first, whole: first.tile(unit), count, steps: steps.unwrap_or_default() }
+        };
+        // Most bundles are one series.
+        let leading = look_up(0);
+        for segment in segments {
+            leading.emit(&segment, unit, runs);
+            let mut start = usize::from(leading.count);
+            while start < bundle.len() {
+                let series = look_up(start);
+                series.emit(&segment, unit, runs);
+                start += usize::from(series.count);
+            }
+        }
     }
 
     fn stage(&self, index: u32) -> Option<&Stage> {
@@ -199,16 +231,58 @@ impl Plan {
     }
 }
 
+/// A series of strands with its addresses looked up, and its tile for whole blocks.
+struct Series {
+    first: Located,
+    whole: Tile,
+    count: u16,
+    steps: (u64, u64),
+}
+
+impl Series {
+    #[inline(always)]
+    fn emit(&self, segment: &Segment, unit: u32, runs: &mut RunList) {
+        let (from, to) = segment.origins(&self.first);
+        let tile = if segment.len == unit { &self.whole } else { &self.first.tile(segment.len) };
+        tile.emit_series(from, to, self.count.into(), self.steps, runs);
+    }
+}
+
 /// Walks a bundle that is small enough to be looked up once, with its tiles for whole blocks.
-fn walk<const N: usize>(bundle: [Located; N], segments: Segments, unit: u32, runs: &mut RunList) {
+fn walk<const N: usize>(
+    bundle: [Located; N],
+    mut segments: Segments,
+    unit: u32,
+    runs: &mut RunList,
+) {
     let whole = bundle.map(|strand| strand.tile(unit));
-    for segment in segments {
+    loop {
+        if let Some((from, to)) = segments.whole_blocks() {
+            walk_whole_blocks(&bundle, &whole, from, to, runs);
+        }
+        let Some(segment) = segments.next() else {
+            return;
+        };
         for (strand, whole) in bundle.iter().zip(&whole) {
-            if segment.len == unit {
-                segment.emit(strand, whole, runs);
-            } else {
-                segment.emit(strand, &strand.tile(segment.len), runs);
-            }
+            let (from, to) = segment.origins(strand);
+            let tile = if segment.len == unit { whole } else { &strand.tile(segment.len) };
+            tile.emit(from, to, runs);
+        }
+    }
+}
+
+/// The common path. It is a function of its own so that its few values stay in registers.
+#[inline(never)]
+fn walk_whole_blocks<const N: usize>(
+    bundle: &[Located; N],
+    tiles: &[Tile; N],
+    from: &[u32],
+    to: &[u32],
+    runs: &mut RunList,
+) {
+    for (&from, &to) in from.iter().zip(to) {
+        for (strand, tile) in bundle.iter().zip(tiles) {
+            tile.emit(strand.from.at(from, 0), strand.to.at(to, 0), runs);
         }
     }
 }
@@ -222,9 +296,8 @@ struct Segment {
 
 impl Segment {
     #[inline(always)]
-    fn emit(&self, strand: &Located, tile: &Tile, runs: &mut RunList) {
-        let from = strand.from.at(self.from.0, self.from.1);
-        tile.emit(from, strand.to.at(self.to.0, self.to.1), runs);
+    fn origins(&self, strand: &Located) -> (Origin, Origin) {
+        (strand.from.at(self.from.0, self.from.1), strand.to.at(self.to.0, self.to.1))
     }
 }
 
@@ -233,6 +306,22 @@ struct Segments<'a> {
     from: Cursor<'a>,
     to: Cursor<'a>,
     left: u32,
+}
+
+impl<'a> Segments<'a> {
+    /// Takes the ids of the whole blocks that come next, if both sides' blocks line up here.
+    #[inline(always)]
+    fn whole_blocks(&mut self) -> Option<(&'a [u32], &'a [u32])> {
+        let size = self.from.block_size;
+        if (self.to.block_size, self.from.within, self.to.within) != (size, 0, 0)
+            || self.left < size
+        {
+            return None;
+        }
+        let blocks = (self.left / size) as usize;
+        self.left %= size;
+        self.from.ids.split_off(..blocks).zip(self.to.ids.split_off(..blocks))
+    }
 }
 
 impl Iterator for Segments<'_> {

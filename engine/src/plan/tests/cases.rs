@@ -44,8 +44,8 @@ fn piece(tokens: Range<u32>, ids: &[u32], layers: Range<u32>) -> Piece {
 #[test]
 fn neighbours_merge_and_large_blocks_split() {
     let small = Layout::opaque(64, 4096);
-    let merged = chunks(&small, &small, &[3, 4, 5, 9, 10], &[0, 1, 2, 3, 7]);
-    assert_eq!(outline(merged), [[(3 * 4096, 1), (4096, 1), (4096, 1)]]);
+    let merged = chunks(&small, &small, &[3, 4, 5, 9, 10, 20], &[0, 1, 2, 3, 7, 8]);
+    assert_eq!(outline(merged), [[(3 * 4096, 1), (4096, 2), (4096, 1)]]);
     let large = Layout::opaque(4, 2 * MIB + 5);
     let split = chunks(&large, &large, &[1], &[2]);
     assert_eq!(outline(split), [[(MIB as u32, 1)], [(MIB as u32, 1)], [(5, 1)]]);
@@ -55,6 +55,8 @@ fn neighbours_merge_and_large_blocks_split() {
 fn a_block_of_all_layers_is_one_run() {
     let layout = Layout::tensors(&llama(0..8), &[], &[Block, Layer, Kv, Head, Token]);
     assert_eq!(outline(chunks(&layout, &layout, &[9, 2], &[4, 30])), [[(512 << 10, 1); 2]]);
+    let by_head = Layout::tensors(&llama(0..8), &[], &[Block, Head, Layer, Kv, Token]);
+    assert_eq!(outline(chunks(&by_head, &by_head, &[9, 2], &[4, 30])), [[(512 << 10, 1); 2]]);
     let packed = Layout::tensors(&llama(0..1), &[], &[Block, Head, Token, Kv]);
     assert_eq!(outline(chunks(&packed, &packed, &[2, 3], &[4, 5])), [[(128 << 10, 1)]]);
 }
