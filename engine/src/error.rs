@@ -108,6 +108,14 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
+    pub(crate) fn aborted() -> Self {
+        Self::new(ErrorKind::Aborted, "the transfer was aborted")
+    }
+
+    pub(crate) fn cache_closed() -> Self {
+        Self::new(ErrorKind::Closed, "the cache was closed")
+    }
+
     pub(crate) fn mismatch(message: impl Into<Arc<str>>) -> Self {
         Self::new(ErrorKind::Mismatch, message)
     }

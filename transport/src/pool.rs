@@ -12,7 +12,7 @@ use crate::registration::{Affinity, GpuPath, Registration};
 use crate::transport::Reaper;
 
 /// The name by which peers read a pool. It is random, so it is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PoolId(pub u64);
 
 /// Registered regions, and a table of slots to lease. Clones share it.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::blocks::{Blocks, Part};
+use super::blocks::Blocks;
 use super::geometry::{Geometry, Group};
 use crate::error::{Error, Result};
 
@@ -100,22 +100,6 @@ impl Geometry {
         }
     }
 
-    /// The caller's view of resolved extents. Those of one group, as from a series of pushes, are
-    /// joined, and a block that several of them name at one position appears once.
-    pub(crate) fn blocks_of(&self, extents: &[Extent]) -> Blocks {
-        let mut sorted: Vec<&Extent> = extents.iter().filter(|e| !e.ids.is_empty()).collect();
-        sorted.sort_by_key(|extent| (extent.group, extent.tokens.start));
-        let parts = sorted.chunk_by(|a, b| a.group == b.group).map(|extents| {
-            let Extent { group, mut tokens, mut ids } = extents[0].clone();
-            if extents.len() > 1 {
-                tokens.end = extents.iter().fold(0, |end, extent| end.max(extent.tokens.end));
-                ids = joined_ids(extents, self.block_tokens(group));
-            }
-            Part { group: group.into(), tokens: Some(tokens), ids }
-        });
-        Blocks { parts: parts.collect() }
-    }
-
     /// Cuts a checked piece at block boundaries, into pieces of at most `max_ids` ids.
     pub(crate) fn split(&self, piece: Piece, max_ids: usize) -> Vec<Piece> {
         let max_ids = max_ids.max(1);
@@ -185,16 +169,4 @@ impl Geometry {
             Error::invalid(format!("{ids} blocks of {block_tokens} tokens exceed 2^32 tokens"))
         })
     }
-}
-
-/// The ids of one group's extents in token order, without repeats at one position.
-fn joined_ids(extents: &[&Extent], block_tokens: u32) -> Arc<[u32]> {
-    let mut placed = Vec::new();
-    for extent in extents {
-        let first = u64::from(extent.tokens.start / block_tokens);
-        placed.extend((first..).zip(extent.ids.iter().copied()));
-    }
-    placed.sort();
-    placed.dedup();
-    placed.into_iter().map(|(_, id)| id).collect()
 }

@@ -18,7 +18,6 @@ pub use blocks::Blocks;
 pub(crate) use extent::{Extent, Piece};
 pub(crate) use geometry::{Form, Geometry, Group, Origin};
 pub use group::{Component, LayerGroup};
-#[allow(unused_imports)]
 pub(crate) use page::Page;
 pub use shape::{Axis, KvShape};
 

@@ -17,7 +17,6 @@ mod walk;
 
 pub(crate) use runs::RunList;
 pub(crate) use tile::{Side, Tile};
-#[allow(unused_imports)]
 pub(crate) use {assign::assign, coverage::Coverage, intake::Intake, walk::Plan};
 
 use std::ops::Range;

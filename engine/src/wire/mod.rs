@@ -1,3 +1,6 @@
-//! The wire format of control connections and of the handshake.
+//! The wire format of control connections and of the handshake, as `docs/protocol.md` states it.
 
 pub(crate) mod cursor;
+pub(crate) mod frame;
+pub(crate) mod handshake;
+pub(crate) mod message;

@@ -14,7 +14,6 @@ fn a_plain_list_is_whole_blocks_and_is_not_copied() {
     let extents = geometry.resolve_all(&blocks).unwrap();
     assert_eq!(extents, [Extent { group: 0, tokens: 0..8, ids: [7, 3].into() }]);
     assert!(Arc::ptr_eq(&geometry.slots_of(&extents), &blocks.parts[0].ids));
-    assert_eq!(geometry.blocks_of(&extents), Blocks::new([7, 3], 0..8));
 }
 
 #[test]
@@ -48,7 +47,6 @@ fn a_receiver_states_every_group() {
     let extents = geometry.resolve_all(&all).unwrap();
     assert_eq!(*geometry.slots_of(&extents), [4, 9, 2, 15, 10]);
     assert_eq!((geometry.slots(), geometry.layers()), (16, 2..6));
-    assert_eq!(geometry.blocks_of(&extents), all);
     assert_invalid(geometry.resolve_all(&all.group(0, [4, 9], 1..8)), "per-block components");
 }
 
@@ -58,13 +56,12 @@ fn split_pieces_join_again() {
     let blocks = Blocks::new([9, 8, 7, 6, 5], 6..21);
     let extent = geometry.resolve(&blocks).unwrap().remove(0);
     let pieces = geometry.split(Piece { extent, layers: 0..2 }, 2);
-    let mut extents: Vec<_> = pieces.into_iter().map(|piece| piece.extent).collect();
+    let extents: Vec<_> = pieces.into_iter().map(|piece| piece.extent).collect();
     assert_eq!(
         extents.iter().map(|e| e.tokens.clone()).collect::<Vec<_>>(),
         [6..12, 12..20, 20..21]
     );
-    extents.push(extents[1].clone());
-    assert_eq!(geometry.blocks_of(&extents), blocks);
+    assert_eq!(*geometry.slots_of(&extents), *blocks.ids(0));
 }
 
 #[test]

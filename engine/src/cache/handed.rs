@@ -1,0 +1,68 @@
+//! Which layers and tokens of leased blocks were handed over, so that the rest can still be written.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use crate::layout::{self, Extent, Geometry};
+use crate::session::cell::{Cell, State};
+
+/// Searched only for a write to a block that is being sent. Sessions end without touching it, so
+/// that an abort never waits for an accessor.
+#[derive(Default)]
+pub(super) struct Handed {
+    entries: Vec<Entry>,
+    prune_at: usize,
+}
+
+struct Entry {
+    session: Weak<Cell>,
+    extent: Extent,
+    layers: Range<u32>,
+}
+
+impl Entry {
+    fn is_live(&self) -> bool {
+        self.session.upgrade().is_some_and(|cell| !cell.read(State::is_decided))
+    }
+
+    fn covers(&self, geometry: &Geometry, layer: u32, page: &layout::Page) -> bool {
+        let Extent { group, tokens, .. } = &self.extent;
+        if *group == page.group && !self.layers.contains(&layer) {
+            return false;
+        }
+        let slots = geometry.slots_of(std::slice::from_ref(&self.extent));
+        let block_tokens = u64::from(geometry.block_tokens(*group));
+        slots
+            .iter()
+            .zip(u64::from(tokens.start) / block_tokens..)
+            .filter(|(slot, _)| **slot == page.slot)
+            .any(|(_, nth)| {
+                let (start, end) = (
+                    nth * block_tokens + u64::from(page.tokens.start),
+                    nth * block_tokens + u64::from(page.tokens.end),
+                );
+                // Groups that share ids may lay different layers and tokens over the same bytes.
+                *group != page.group
+                    || (start < u64::from(tokens.end) && u64::from(tokens.start) < end)
+            })
+    }
+}
+
+impl Handed {
+    pub(super) fn note(&mut self, cell: &Arc<Cell>, extents: &[Extent], layers: &Range<u32>) {
+        if self.entries.len() >= self.prune_at {
+            self.entries.retain(Entry::is_live);
+            self.prune_at = 2 * self.entries.len() + 4;
+        }
+        let entry = |extent: &Extent| Entry {
+            session: Arc::downgrade(cell),
+            extent: extent.clone(),
+            layers: layers.clone(),
+        };
+        self.entries.extend(extents.iter().map(entry));
+    }
+
+    pub(super) fn covers(&self, geometry: &Geometry, layer: u32, page: &layout::Page) -> bool {
+        self.entries.iter().any(|entry| entry.covers(geometry, layer, page) && entry.is_live())
+    }
+}

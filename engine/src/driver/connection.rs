@@ -1,0 +1,75 @@
+//! The receiving half of an established control connection.
+
+use std::io::{ErrorKind as IoErrorKind, Read};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::outbox::Outbox;
+use crate::error::{Error, ErrorKind, Result};
+use crate::hub::Hub;
+use crate::limits;
+use crate::machine::ConnectionId;
+use crate::wire::frame::frame_size;
+use crate::wire::message::Message;
+
+/// Messages given to the machine under one hold of its lock.
+const BATCH: usize = 64;
+
+pub(super) struct Connection {
+    pub(super) id: ConnectionId,
+    pub(super) address: SocketAddr,
+    pub(super) outbox: Arc<Outbox>,
+    /// Set when no further event may announce the end, so that a short read proves nothing.
+    pub(super) read_to_end: bool,
+    partial: Vec<u8>,
+}
+
+impl Connection {
+    pub(super) fn new(id: ConnectionId, address: SocketAddr, outbox: Arc<Outbox>) -> Self {
+        Self { id, address, outbox, read_to_end: true, partial: Vec::new() }
+    }
+
+    /// Reads once, so that a flooding peer takes turns with the others. Returns whether to read again.
+    pub(super) fn read(&mut self, scratch: &mut [u8], hub: &Hub) -> Result<bool> {
+        let lost = |cause: Error| self.outbox.failure.get().cloned().unwrap_or(cause);
+        let count = match (&self.outbox.socket).read(scratch) {
+            Ok(0) => return Err(lost(Error::new(ErrorKind::PeerLost, "it closed the connection"))),
+            Ok(count) => count,
+            Err(cause) if cause.kind() == IoErrorKind::WouldBlock => {
+                self.read_to_end = false;
+                return Ok(false);
+            }
+            Err(cause) if cause.kind() == IoErrorKind::Interrupted => return Ok(true),
+            Err(cause) => return Err(lost(Error::os(ErrorKind::PeerLost, "read from it", cause))),
+        };
+        self.partial.extend_from_slice(&scratch[..count]);
+        let mut rest = &self.partial[..];
+        loop {
+            let mut batch = Vec::new();
+            let decoded = decode_batch(&mut rest, &mut batch);
+            hub.run(|machine| machine.receive(self.id, batch));
+            if !decoded? {
+                break;
+            }
+        }
+        let used = self.partial.len() - rest.len();
+        self.partial.drain(..used);
+        if self.partial.is_empty() {
+            self.partial.shrink_to(4096);
+        }
+        Ok(count == scratch.len() || self.read_to_end)
+    }
+}
+
+/// Returns whether more whole frames may follow.
+fn decode_batch(input: &mut &[u8], batch: &mut Vec<Message>) -> Result<bool> {
+    while batch.len() < BATCH {
+        let Some(frame) =
+            frame_size(input, limits::FRAME_BYTES)?.and_then(|size| input.split_off(..size))
+        else {
+            return Ok(false);
+        };
+        batch.extend(Message::decode(frame)?);
+    }
+    Ok(true)
+}

@@ -1,0 +1,214 @@
+//! The state machine's real world: one control thread, some workers, and crews for what blocks.
+
+mod connection;
+mod control;
+mod crew;
+mod listen;
+mod opening;
+mod outbox;
+mod worker;
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use kvferry_transport::{Access, Lease, Memory, Options, Pool, Transport};
+
+use self::control::{Control, ControlInbox};
+use self::crew::Crew;
+use self::outbox::Outbox;
+use self::worker::{Job, WorkerInbox};
+use crate::address::Address;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::gate::Latch;
+use crate::hub::{Afterwards, Driver, Hub, Nudge};
+use crate::machine::{Command, ConnectionId};
+use crate::settings::Settings;
+use crate::sync::{Mutex, lock};
+use crate::wire::handshake::Secret;
+
+pub(crate) struct Setup {
+    pub(crate) listen: Option<Address>,
+    pub(crate) may_leave_loopback: bool,
+    pub(crate) secret: Secret,
+    pub(crate) spin: Duration,
+    pub(crate) settings: Settings,
+    pub(crate) options: Options,
+}
+
+struct Runtime {
+    transport: Transport,
+    secret: Secret,
+    spin: Duration,
+    peer_timeout: Duration,
+    /// Tells this run of the process from any other at the same address.
+    incarnation: u64,
+    /// Both ends of every probe. Its content means nothing.
+    scratch: Lease,
+    outboxes: Mutex<HashMap<ConnectionId, Arc<Outbox>>>,
+    control: Arc<ControlInbox>,
+    workers: Vec<Arc<WorkerInbox>>,
+    /// Separate crews, so that a hanging name server delays neither lanes nor the return of memory.
+    resolvers: Crew,
+    lane_makers: Crew,
+    reapers: Arc<Crew>,
+    /// The control thread drops its sender last of all.
+    finished: Mutex<(mpsc::Receiver<()>, Option<JoinHandle<()>>)>,
+}
+
+pub(crate) fn start(setup: Setup) -> Result<Engine> {
+    let Setup { listen, may_leave_loopback, secret, spin, settings, options } = setup;
+    let listeners =
+        listen.map(|address| listen::bind(&address, &options.tcp_rails, may_leave_loopback));
+    let (listeners, local_addr) = listeners.transpose()?.unzip();
+    let reapers = Arc::new(Crew::start("kvferry-reaper", 1, usize::MAX)?);
+    let weak_reapers = Arc::downgrade(&reapers);
+    let transport = Transport::with_reaper(options, move |remains| reap(&weak_reapers, remains))?;
+    let scratch = transport.register(vec![Memory::host(1)?], 1)?.lease(
+        Arc::new([0]),
+        Access::Exclusive,
+        drop,
+    )?;
+    let poll = mio::Poll::new()
+        .map_err(|cause| Error::os(ErrorKind::Unavailable, "create an epoll", cause))?;
+    let (finishing, finished) = mpsc::channel();
+    let runtime = Arc::new(Runtime {
+        transport: transport.clone(),
+        secret,
+        spin,
+        peer_timeout: settings.peer_timeout,
+        incarnation: u64::from_le_bytes(random()?),
+        scratch,
+        outboxes: Mutex::new(HashMap::new()),
+        control: Arc::new(ControlInbox::new(&poll)?),
+        workers: (0..settings.workers).map(|_| Arc::default()).collect(),
+        resolvers: Crew::start("kvferry-names", 2, 4096)?,
+        lane_makers: Crew::start("kvferry-lanes", 2, 1 << 16)?,
+        reapers,
+        finished: Mutex::new((finished, None)),
+    });
+    let hub = Hub::new(settings, runtime.clone());
+    // If anything fails from here on, dropping `control` stops the workers that have started.
+    let mut control =
+        Control::new(hub.clone(), runtime.clone(), poll, listeners.unwrap_or_default())?;
+    for index in 0..runtime.workers.len() {
+        control.adopt(worker::start(index, hub.clone(), runtime.clone())?);
+    }
+    let thread = spawn("kvferry-control".into(), move || {
+        control.run();
+        drop(finishing);
+    })?;
+    lock(&runtime.finished).1 = Some(thread);
+    Ok(Engine::new(hub, transport, local_addr))
+}
+
+/// Once the reapers are gone, so are the polling threads, and dropping in place is harmless.
+fn reap(reapers: &Weak<Crew>, remains: Box<dyn Send>) {
+    if let Some(reapers) = reapers.upgrade() {
+        let _ = reapers.run(move || drop(remains));
+    }
+}
+
+impl Driver for Runtime {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn enqueue(&self, command: Command, afterwards: &mut Afterwards) {
+        match command {
+            Command::Send(connection, message) => {
+                if let Some(outbox) = lock(&self.outboxes).get(&connection) {
+                    outbox.push(|out| message.encode(out));
+                    afterwards.nudge(outbox);
+                }
+                return;
+            }
+            Command::Link { worker, order } => {
+                self.workers[worker].push(Job::Order(order));
+                return afterwards.nudge(&self.workers[worker]);
+            }
+            Command::Dial(connection, address) => {
+                self.control.push(move |control| control.dial(connection, address))
+            }
+            Command::HangUp(connection) => {
+                self.control.push(move |control| control.hang_up(connection))
+            }
+            Command::ChooseRoute(request) => {
+                self.control.push(|control| control.choose_route(request))
+            }
+            Command::OpenLane(request) => self.control.push(|control| control.open_lane(request)),
+        }
+        afterwards.nudge(&self.control);
+    }
+
+    fn schedule(&self, due: Instant, afterwards: &mut Afterwards) {
+        if self.control.tick_by(due) {
+            afterwards.nudge(&self.control);
+        }
+    }
+
+    fn poll_gate(&self, gate: Arc<Latch>) {
+        self.control.post(|control| control.poll_gate(gate));
+    }
+
+    fn withdraw(&self, pool: &Pool) {
+        self.transport.withdraw(pool);
+        for worker in &self.workers {
+            worker.push(Job::Revoke(pool.id()));
+            worker.nudge();
+        }
+    }
+
+    fn stop(&self, timeout: Duration) -> bool {
+        self.control.post(Control::wind_down);
+        // A waker or a destructor can drop the last handle on one of our threads, which can't wait for itself.
+        if IS_OURS.get() {
+            return false;
+        }
+        let mut finished = lock(&self.finished);
+        let stopped = finished.0.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Disconnected);
+        if let Some(thread) = finished.1.take_if(|_| stopped) {
+            let _ = thread.join();
+        }
+        stopped
+    }
+}
+
+thread_local! {
+    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+}
+
+fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let body = || {
+        IS_OURS.set(true);
+        body();
+    };
+    thread::Builder::new()
+        .name(name)
+        .spawn(body)
+        .map_err(|cause| Error::os(ErrorKind::Exhausted, "start a thread", cause))
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| {
+        Error::new(ErrorKind::Unavailable, format!("cannot get random numbers: {cause}"))
+    })?;
+    Ok(bytes)
+}
+
+/// Fails every session if its thread unwinds, say from a waker, so that nobody waits for a dead engine.
+struct FailOnPanic(Arc<Hub>);
+
+impl Drop for FailOnPanic {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.0.run(|machine| {
+                machine.shut_down(&Error::new(ErrorKind::Closed, "a thread of the engine panicked"))
+            });
+        }
+    }
+}

@@ -1,0 +1,440 @@
+//! Connections on their way up: dialling, the handshake, and the set-up of lanes.
+//!
+//! No step waits for a peer, so one that is slow or unreachable delays no other.
+
+use std::io::{self, Read};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use kvferry_transport::{Lane, LaneId, Proposal};
+use mio::Token;
+use rustix::net::SendFlags;
+use socket2::{Domain, Socket, Type};
+
+use super::control::Control;
+use super::outbox::Outbox;
+use super::worker::Job;
+use super::{Runtime, random};
+use crate::address::Address;
+use crate::error::{Error, ErrorKind, Result};
+use crate::hub::Nudge;
+use crate::limits;
+use crate::machine::{ConnectionId, LaneRequest};
+use crate::wire::frame::{HEADER_BYTES, frame_size};
+use crate::wire::handshake::{Authentication, LaneOwner, Opening, Welcome};
+
+/// The longest that one attempt may take, from the dial to the last frame.
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) struct Call {
+    socket: TcpStream,
+    address: SocketAddr,
+    goal: Goal,
+    step: Step,
+    input: Vec<u8>,
+    pub(super) deadline: Instant,
+}
+
+enum Goal {
+    Control { id: ConnectionId, untried: Vec<SocketAddr> },
+    Lane { id: LaneId, worker: usize, proposal: Option<Proposal>, opening: Opening },
+    Answer,
+}
+
+enum Step {
+    Connecting,
+    Authenticating(Authentication),
+    Trusted,
+}
+
+impl Call {
+    /// The next whole frame. It reads no further, since what follows may belong to a lane.
+    fn read_frame(&mut self) -> Result<Option<Vec<u8>>> {
+        let limit = if matches!(self.step, Step::Trusted) {
+            limits::FRAME_BYTES
+        } else {
+            limits::UNTRUSTED_FRAME_BYTES
+        };
+        loop {
+            let missing =
+                frame_size(&self.input, limit)?.unwrap_or(HEADER_BYTES) - self.input.len();
+            if missing == 0 {
+                return Ok(Some(std::mem::take(&mut self.input)));
+            }
+            match (&self.socket).take(missing as u64).read_to_end(&mut self.input) {
+                Ok(count) if count == missing => {}
+                Ok(_) => {
+                    return Err(Error::new(
+                        ErrorKind::Unreachable,
+                        "it closed the connection during the handshake",
+                    ));
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                Err(cause) => {
+                    return Err(Error::os(ErrorKind::Unreachable, "read the handshake", cause));
+                }
+            }
+        }
+    }
+
+    /// Reads and writes as far as it can. Returns the peer's opening, once that is there.
+    fn advance(&mut self, runtime: &Runtime) -> Result<Option<Opening>> {
+        let mut out = Vec::new();
+        if matches!(self.step, Step::Connecting) {
+            if let Some(cause) = self.socket.take_error().unwrap_or_else(Some) {
+                return Err(Error::os(
+                    ErrorKind::Unreachable,
+                    format_args!("connect to {}", self.address),
+                    cause,
+                ));
+            }
+            match self.socket.peer_addr() {
+                Err(_) => return Ok(None),
+                // With nobody listening on a local port, TCP may connect a socket to itself.
+                Ok(peer) if self.socket.local_addr().is_ok_and(|local| local == peer) => {
+                    return Err(Error::new(
+                        ErrorKind::Unreachable,
+                        format!("nothing listens on {peer}"),
+                    ));
+                }
+                Ok(_) => {
+                    self.step = Step::Authenticating(Authentication::call(
+                        runtime.secret.clone(),
+                        random()?,
+                        &mut out,
+                    ))
+                }
+            }
+        }
+        loop {
+            write_small(&self.socket, &std::mem::take(&mut out))?;
+            let Some(frame) = self.read_frame()? else { return Ok(None) };
+            let Step::Authenticating(authentication) = &mut self.step else {
+                return Opening::decode(&frame).map(Some);
+            };
+            if authentication.advance(&frame, &mut out)? {
+                self.step = Step::Trusted;
+                let Runtime { incarnation, peer_timeout, .. } = *runtime;
+                match &self.goal {
+                    Goal::Control { .. } => {
+                        Opening::OpenControl { incarnation, peer_timeout }.encode(&mut out)
+                    }
+                    Goal::Lane { opening, .. } => opening.encode(&mut out),
+                    Goal::Answer => {}
+                }
+            }
+        }
+    }
+
+    fn is_stranger(&self) -> bool {
+        matches!(self.goal, Goal::Answer) && !matches!(self.step, Step::Trusted)
+    }
+}
+
+/// Handshake frames are far smaller than a fresh socket's buffer, so they never have to wait.
+fn write_small(socket: &TcpStream, bytes: &[u8]) -> Result<()> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    match rustix::net::send(socket, bytes, SendFlags::NOSIGNAL) {
+        Ok(sent) if sent == bytes.len() => Ok(()),
+        Ok(_) => Err(Error::new(ErrorKind::Unreachable, "it does not read the handshake")),
+        Err(cause) => Err(Error::os(ErrorKind::Unreachable, "write the handshake", cause)),
+    }
+}
+
+fn write_opening(socket: &TcpStream, opening: &Opening) -> Result<()> {
+    let mut out = Vec::new();
+    opening.encode(&mut out);
+    write_small(socket, &out)
+}
+
+fn connect(address: SocketAddr, from: Option<IpAddr>) -> io::Result<TcpStream> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_tcp_nodelay(true)?;
+    from.map_or(Ok(()), |ip| socket.bind(&SocketAddr::new(ip, 0).into()))?;
+    match socket.connect(&address.into()) {
+        Err(cause)
+            if rustix::io::Errno::from_io_error(&cause) != Some(rustix::io::Errno::INPROGRESS) =>
+        {
+            Err(cause)
+        }
+        _ => Ok(socket.into()),
+    }
+}
+
+impl Runtime {
+    fn attach(&self, worker: usize, id: LaneId, lane: Lane, socket: TcpStream) {
+        self.workers[worker].push(Job::Attach(id, Box::new(lane), socket));
+        self.workers[worker].nudge();
+    }
+}
+
+impl Control {
+    pub(super) fn dial(&mut self, id: ConnectionId, address: Address) {
+        if let Address::Socket(_) = address {
+            return self.dial_resolved(id, address.resolve());
+        }
+        let inbox = self.runtime.control.clone();
+        let queued = self.runtime.resolvers.run(move || {
+            let found = address.resolve();
+            inbox.post(move |control| control.dial_resolved(id, found));
+        });
+        if let Err(cause) = queued {
+            self.dial_resolved(id, Err(cause));
+        }
+    }
+
+    fn dial_resolved(&mut self, id: ConnectionId, found: Result<Vec<SocketAddr>>) {
+        let (mut untried, cause) = match found {
+            Ok(found) => (found, Error::new(ErrorKind::Unreachable, "its name has no address")),
+            Err(cause) => (Vec::new(), cause),
+        };
+        untried.reverse();
+        self.give_up(Goal::Control { id, untried }, &cause);
+    }
+
+    pub(super) fn open_lane(
+        &mut self,
+        LaneRequest { lane: id, worker, connection, owner, rail }: LaneRequest,
+    ) {
+        let Some(mut address) = self.address_of(connection) else {
+            return self.lane_failed(
+                id,
+                &Error::new(ErrorKind::Unreachable, "the lane's control connection is gone"),
+            );
+        };
+        rail.peer_ip().into_iter().for_each(|ip| address.set_ip(ip));
+        let runtime = self.runtime.clone();
+        let queued = self.runtime.lane_makers.run(move || {
+            let proposed = runtime.transport.propose(&rail);
+            runtime.control.post(move |control| match proposed {
+                Err(cause) => control.lane_failed(id, &cause.into()),
+                Ok((proposal, message)) => {
+                    let opening = Opening::OpenLane { owner, proposal: message };
+                    control.call(
+                        address,
+                        rail.local_ip(),
+                        Goal::Lane { id, worker, proposal: Some(proposal), opening },
+                    );
+                }
+            });
+        });
+        queued.unwrap_or_else(|cause| self.lane_failed(id, &cause));
+    }
+
+    fn call(&mut self, address: SocketAddr, from: Option<IpAddr>, goal: Goal) {
+        match connect(address, from) {
+            Ok(socket) => self.begin(socket, address, goal, Step::Connecting),
+            Err(cause) => self.give_up(
+                goal,
+                &Error::os(ErrorKind::Unreachable, format_args!("connect to {address}"), cause),
+            ),
+        }
+    }
+
+    pub(super) fn answer(&mut self, socket: TcpStream, address: SocketAddr) {
+        // The oldest makes way, so silent connections can't lock real peers out.
+        let strangers =
+            || self.calls.iter().filter(|(_, call)| call.is_stranger()).map(|(&token, _)| token);
+        if let Some(oldest) = strangers()
+            .next()
+            .filter(|_| strangers().count() >= limits::UNAUTHENTICATED_CONNECTIONS)
+        {
+            self.fail_call(
+                oldest,
+                &Error::new(
+                    ErrorKind::Unreachable,
+                    "too many connections have not proved the secret yet",
+                ),
+            );
+        }
+        let prepared = socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true));
+        if let (Ok(()), Ok(nonce)) = (prepared, random()) {
+            let step =
+                Step::Authenticating(Authentication::listen(self.runtime.secret.clone(), nonce));
+            self.begin(socket, address, Goal::Answer, step);
+        }
+    }
+
+    fn begin(&mut self, socket: TcpStream, address: SocketAddr, goal: Goal, step: Step) {
+        let token = self.new_token();
+        // Leave time for the other addresses of a name, in case this one swallows packets.
+        let attempts = if matches!(&goal, Goal::Control { untried, .. } if !untried.is_empty()) {
+            3
+        } else {
+            1
+        };
+        let deadline = Instant::now() + CALL_TIMEOUT / attempts;
+        let watched = self.watch(&socket, token);
+        self.calls.insert(token, Call { socket, address, goal, step, input: Vec::new(), deadline });
+        watched.unwrap_or_else(|cause| self.fail_call(token, &cause));
+    }
+
+    pub(super) fn advance_call(&mut self, token: Token) {
+        let Some(call) = self.calls.get_mut(&token) else { return };
+        match call.advance(&self.runtime) {
+            Ok(None) => {}
+            Ok(Some(opening)) => self.conclude_call(token, opening),
+            Err(cause) => self.fail_call(token, &cause),
+        }
+    }
+
+    pub(super) fn expire_calls(&mut self, now: Instant) {
+        let late: Vec<_> = self
+            .calls
+            .iter()
+            .filter(|(_, call)| call.deadline <= now)
+            .map(|(&token, _)| token)
+            .collect();
+        for token in late {
+            self.fail_call(
+                token,
+                &Error::new(ErrorKind::Unreachable, "it did not finish the handshake in time"),
+            );
+        }
+    }
+
+    fn conclude_call(&mut self, token: Token, opening: Opening) {
+        let Some(mut call) = self.calls.remove(&token) else { return };
+        let cause = match (&mut call.goal, opening) {
+            (_, Opening::Refuse(cause)) => cause,
+            (&mut Goal::Control { id, .. }, Opening::ControlOpened(welcome)) => {
+                self.establish(token, id, call.address, Outbox::new(call.socket));
+                return self.hub.run(|machine| machine.connected(id, welcome));
+            }
+            (Goal::Lane { id, worker, proposal, .. }, Opening::LaneOpened { answer }) => {
+                let Some(proposal) = proposal.take() else { return };
+                return self.finish_lane(*id, *worker, proposal, answer, call.socket);
+            }
+            (Goal::Answer, Opening::OpenControl { incarnation, peer_timeout }) => {
+                tracing::debug!(peer = %call.address, incarnation, "a receiver proved the secret");
+                match self.hub.run(|machine| machine.accept(call.address.to_string(), peer_timeout))
+                {
+                    Ok(id) => return self.welcome(token, id, call),
+                    Err(cause) => cause,
+                }
+            }
+            (Goal::Answer, Opening::OpenLane { owner, proposal }) => {
+                match self.check_owner(owner) {
+                    Ok(connection) => return self.accept_lane(connection, proposal, call),
+                    Err(cause) => cause,
+                }
+            }
+            _ => Error::protocol("it opened the connection out of turn"),
+        };
+        self.calls.insert(token, call);
+        self.fail_call(token, &cause);
+    }
+
+    fn welcome(&mut self, token: Token, id: ConnectionId, call: Call) {
+        let runtime = &self.runtime;
+        let welcome = Opening::ControlOpened(Welcome {
+            owner: LaneOwner { incarnation: runtime.incarnation, connection: id.0 },
+            peer_timeout: runtime.peer_timeout,
+            probe_pool: runtime.scratch.pool().id(),
+            card: runtime.transport.card().into(),
+        });
+        let outbox = Outbox::new(call.socket);
+        outbox.push(|out| welcome.encode(out));
+        self.establish(token, id, call.address, outbox);
+    }
+
+    fn check_owner(
+        &self,
+        LaneOwner { incarnation, connection }: LaneOwner,
+    ) -> Result<ConnectionId> {
+        if incarnation != self.runtime.incarnation {
+            return Err(Error::new(
+                ErrorKind::Unreachable,
+                "the lane is meant for another process at this address",
+            ));
+        }
+        self.hub
+            .run(|machine| machine.check_lane(ConnectionId(connection)))
+            .map(|()| ConnectionId(connection))
+    }
+
+    fn accept_lane(
+        &mut self,
+        connection: ConnectionId,
+        proposal: Vec<u8>,
+        Call { socket, address, .. }: Call,
+    ) {
+        self.unwatch(&socket);
+        let (hub, runtime) = (self.hub.clone(), self.runtime.clone());
+        // If the job is refused, the socket closes and the receiver tries again.
+        let _ = self.runtime.lane_makers.run(move || {
+            let accepted = runtime.transport.accept(&proposal).map_err(Error::from).and_then(
+                |(lane, answer)| {
+                    let (id, worker) = hub.run(|machine| machine.accept_lane(connection))?;
+                    Ok((lane, answer, id, worker))
+                },
+            );
+            match accepted {
+                Ok((lane, answer, id, worker)) => {
+                    match write_opening(&socket, &Opening::LaneOpened { answer }) {
+                        Ok(()) => runtime.attach(worker, id, lane, socket),
+                        Err(cause) => hub.run(|machine| machine.lane_closed(id, &cause)),
+                    }
+                }
+                Err(cause) => {
+                    hub.run(|machine| machine.refused(&address.to_string(), &cause));
+                    let _ = write_opening(&socket, &Opening::Refuse(cause));
+                }
+            }
+        });
+    }
+
+    fn finish_lane(
+        &mut self,
+        id: LaneId,
+        worker: usize,
+        proposal: Proposal,
+        answer: Vec<u8>,
+        socket: TcpStream,
+    ) {
+        self.unwatch(&socket);
+        let (hub, runtime) = (self.hub.clone(), self.runtime.clone());
+        let queued = self.runtime.lane_makers.run(move || match proposal.finish(&answer) {
+            Ok(lane) => runtime.attach(worker, id, lane, socket),
+            Err(cause) => hub.run(|machine| machine.lane_closed(id, &cause.into())),
+        });
+        queued.unwrap_or_else(|cause| self.lane_failed(id, &cause));
+    }
+
+    fn fail_call(&mut self, token: Token, cause: &Error) {
+        let Some(call) = self.calls.remove(&token) else { return };
+        if matches!(call.goal, Goal::Answer) {
+            // A health check connects and leaves, and a receiver may give up on a lane; neither is news.
+            if cause.kind() != ErrorKind::Unreachable {
+                self.hub.run(|machine| machine.refused(&call.address.to_string(), cause));
+            }
+            let _ = write_opening(&call.socket, &Opening::Refuse(cause.clone()));
+        }
+        self.close(&call.socket);
+        self.give_up(call.goal, cause);
+    }
+
+    /// Tries the next address, or tells the machine.
+    fn give_up(&mut self, goal: Goal, cause: &Error) {
+        match goal {
+            Goal::Control { id, mut untried } => {
+                match untried.pop().filter(|_| cause.kind() == ErrorKind::Unreachable) {
+                    Some(address) => self.call(address, None, Goal::Control { id, untried }),
+                    None => self.hub.run(|machine| machine.disconnected(id, cause)),
+                }
+            }
+            Goal::Lane { id, proposal, .. } => {
+                // Destroying its queue pair may block.
+                let _ = self.runtime.reapers.run(move || drop(proposal));
+                self.lane_failed(id, cause);
+            }
+            Goal::Answer => {}
+        }
+    }
+
+    fn lane_failed(&self, id: LaneId, cause: &Error) {
+        self.hub.run(|machine| machine.lane_closed(id, cause));
+    }
+}

@@ -1,0 +1,105 @@
+//! The state machine behind its lock, and the seam to whatever drives it.
+//!
+//! Whichever thread has news runs the machine itself, so nothing queues behind a busy thread. Under
+//! the lock, actions are only queued; system calls and foreign code run after it is released.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kvferry_transport::Pool;
+
+use crate::gate::Latch;
+use crate::machine::{Action, Command, Machine};
+use crate::settings::Settings;
+use crate::sync::atomic::{AtomicU64, Ordering};
+use crate::sync::{Mutex, lock};
+
+/// The machine's world: threads and sockets in production, a model of them in the simulator.
+pub(crate) trait Driver: Send + Sync {
+    fn now(&self) -> Instant;
+
+    /// Queues a command, in order. It runs under the machine's lock, so it must not block or run
+    /// the machine; what is left to do goes into `afterwards`.
+    fn enqueue(&self, command: Command, afterwards: &mut Afterwards);
+
+    /// Sees to it that [`Machine::tick`] runs at `due` or soon after. Same rules as `enqueue`.
+    fn schedule(&self, due: Instant, afterwards: &mut Afterwards);
+
+    /// Calls [`Latch::poll`] until it returns `false`.
+    fn poll_gate(&self, gate: Arc<Latch>);
+
+    /// Stops serving a pool, and lets go of it.
+    fn withdraw(&self, pool: &Pool);
+
+    /// Winds down, after the machine was shut down. Returns whether that finished within `timeout`.
+    fn stop(&self, timeout: Duration) -> bool;
+}
+
+/// A queue that has something new in it.
+pub(crate) trait Nudge {
+    fn nudge(&self);
+}
+
+/// What to do once the lock is released.
+#[derive(Default)]
+pub(crate) struct Afterwards(Vec<Arc<dyn Nudge>>);
+
+impl Afterwards {
+    pub(crate) fn nudge(&mut self, queue: &Arc<impl Nudge + 'static>) {
+        // Looking at the last few catches nearly all repeats, and a missed one is harmless.
+        let is_known = self
+            .0
+            .iter()
+            .rev()
+            .take(8)
+            .any(|known| std::ptr::addr_eq(Arc::as_ptr(known), Arc::as_ptr(queue)));
+        if !is_known {
+            self.0.push(queue.clone());
+        }
+    }
+}
+
+pub(crate) struct Hub {
+    machine: Mutex<Machine>,
+    driver: Arc<dyn Driver>,
+    serial: AtomicU64,
+}
+
+impl Hub {
+    pub(crate) fn new(settings: Settings, driver: Arc<dyn Driver>) -> Arc<Self> {
+        let machine = Mutex::new(Machine::new(settings, driver.now()));
+        Arc::new(Self { machine, driver, serial: AtomicU64::new(1) })
+    }
+
+    pub(crate) fn driver(&self) -> &dyn Driver {
+        &*self.driver
+    }
+
+    pub(crate) fn next_serial(&self) -> u64 {
+        self.serial.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Gives the machine some input, and carries out what follows from it.
+    pub(crate) fn run<T>(&self, input: impl FnOnce(&mut Machine) -> T) -> T {
+        let mut afterwards = Afterwards::default();
+        let (mut wakeups, mut reports) = (Vec::new(), Vec::new());
+        let mut machine = lock(&self.machine);
+        machine.set_time(self.driver.now());
+        let result = input(&mut machine);
+        for action in machine.actions() {
+            match action {
+                Action::Command(command) => self.driver.enqueue(command, &mut afterwards),
+                Action::Wake(wakeup) => wakeups.push(wakeup),
+                Action::Report(report) => reports.push(report),
+            }
+        }
+        if let Some(due) = machine.next_tick() {
+            self.driver.schedule(due, &mut afterwards);
+        }
+        drop(machine);
+        afterwards.0.iter().for_each(|queue| queue.nudge());
+        wakeups.into_iter().for_each(|wakeup| wakeup.fire());
+        reports.into_iter().for_each(|report| report.emit());
+        result
+    }
+}

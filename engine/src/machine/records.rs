@@ -1,0 +1,144 @@
+//! What is remembered of ids that have no live session, so that a late party ends at once.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
+
+use crate::error::{Error, ErrorKind};
+use crate::id::TransferId;
+use crate::limits;
+
+/// What an id may be used for once. One engine can hold several ranks of a decode group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Role {
+    Send,
+    Recv { consumer: u32, rank: u32 },
+}
+
+pub(super) type Key = (TransferId, Role);
+
+/// A map that forgets its oldest entries, by count and by age.
+struct Ledger<K, V> {
+    entries: BTreeMap<K, V>,
+    by_age: VecDeque<(Instant, K)>,
+}
+
+impl<K, V> Default for Ledger<K, V> {
+    fn default() -> Self {
+        Self { entries: BTreeMap::new(), by_age: VecDeque::new() }
+    }
+}
+
+impl<K: Ord + Clone, V> Ledger<K, V> {
+    /// Keeps the first value for each key.
+    fn insert(&mut self, now: Instant, key: K, value: V) {
+        if self.entries.contains_key(&key) {
+            return;
+        }
+        if self.by_age.len() == limits::RECORDS {
+            self.forget_oldest();
+        }
+        self.by_age.push_back((now, key.clone()));
+        self.entries.insert(key, value);
+    }
+
+    fn current(&mut self, now: Instant) -> &BTreeMap<K, V> {
+        while self.by_age.front().is_some_and(|(made, _)| now - *made > limits::RECORD_AGE) {
+            self.forget_oldest();
+        }
+        &self.entries
+    }
+
+    fn forget_oldest(&mut self) {
+        if let Some((_, key)) = self.by_age.pop_front() {
+            self.entries.remove(&key);
+        }
+    }
+}
+
+/// Each kind has its own ledger, so that a flood of one can't push out the others.
+#[derive(Default)]
+pub(super) struct Records {
+    succeeded: Ledger<Key, ()>,
+    failed: Ledger<Key, Error>,
+    aborted: Ledger<TransferId, ()>,
+    declined: Ledger<(TransferId, u32), Error>,
+}
+
+impl Records {
+    pub(super) fn note_end(&mut self, now: Instant, key: Key, failure: Option<&Error>) {
+        match failure {
+            None => self.succeeded.insert(now, key, ()),
+            Some(cause) => self.failed.insert(now, key, cause.clone()),
+        }
+    }
+
+    /// What to tell somebody who comes for a session that has ended.
+    pub(super) fn ending(&mut self, now: Instant, key: &Key) -> Option<Error> {
+        self.failed.current(now).get(key).cloned().or_else(|| {
+            let served = self.succeeded.current(now).contains_key(key);
+            served.then(|| {
+                Error::new(
+                    ErrorKind::DuplicateId,
+                    format!("transfer {} has already been served", key.0),
+                )
+            })
+        })
+    }
+
+    pub(super) fn note_abort(&mut self, now: Instant, id: TransferId) {
+        self.aborted.insert(now, id, ());
+    }
+
+    pub(super) fn early_abort(&mut self, now: Instant, id: &TransferId) -> Option<Error> {
+        self.aborted.current(now).contains_key(id).then(Error::aborted)
+    }
+
+    pub(super) fn note_decline(
+        &mut self,
+        now: Instant,
+        id: TransferId,
+        consumer: u32,
+        cause: Error,
+    ) {
+        self.declined.insert(now, (id, consumer), cause);
+    }
+
+    /// The decode groups that gave up before the send started.
+    pub(super) fn early_declines(&mut self, now: Instant, id: &TransferId) -> Vec<(u32, Error)> {
+        let declines = self.declined.current(now).range((id.clone(), 0)..=(id.clone(), u32::MAX));
+        declines.map(|((_, consumer), cause)| (*consumer, cause.clone())).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn records_are_bounded_in_count_and_age() {
+        let (mut records, start) = (Records::default(), Instant::now());
+        for id in 0..=limits::RECORDS as u64 {
+            records.note_abort(start, id.into());
+        }
+        assert!(records.early_abort(start, &0.into()).is_none());
+        assert!(records.early_abort(start + limits::RECORD_AGE, &1.into()).is_some());
+        assert!(
+            records
+                .early_abort(start + limits::RECORD_AGE + Duration::from_secs(1), &1.into())
+                .is_none()
+        );
+        assert!(records.aborted.entries.is_empty() && records.aborted.by_age.is_empty());
+    }
+
+    #[test]
+    fn successes_do_not_push_out_failures() {
+        let (mut records, now) = (Records::default(), Instant::now());
+        records.note_end(now, ("lost".into(), Role::Send), Some(&Error::aborted()));
+        for id in 0..2 * limits::RECORDS as u64 {
+            records.note_end(now, (id.into(), Role::Send), None);
+        }
+        assert_eq!(records.ending(now, &("lost".into(), Role::Send)), Some(Error::aborted()));
+    }
+}

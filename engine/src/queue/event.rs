@@ -1,0 +1,86 @@
+//! What a queue reports.
+
+use std::collections::HashSet;
+
+use kvferry_transport::Release;
+
+use crate::id::TransferId;
+use crate::layout::Extent;
+use crate::session::cell::Membership;
+use crate::status::{Direction, Outcome};
+
+/// Which of a session's two events this is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The session ended. It always comes before the release.
+    Outcome(Outcome),
+    /// The session let go of its blocks.
+    Release(Release),
+}
+
+/// One event of a session on a [`Queue`](crate::Queue).
+#[derive(Clone, Debug)]
+pub struct Event {
+    id: TransferId,
+    direction: Direction,
+    tag: u64,
+    pub(super) ticket: u64,
+    kind: EventKind,
+    extents: Vec<Extent>,
+}
+
+impl Event {
+    pub(crate) fn new(
+        id: TransferId,
+        direction: Direction,
+        queue: &Membership,
+        kind: EventKind,
+        extents: Vec<Extent>,
+    ) -> Self {
+        Self { id, direction, tag: queue.tag, ticket: queue.ticket, kind, extents }
+    }
+
+    /// The transfer's id.
+    pub fn id(&self) -> &TransferId {
+        &self.id
+    }
+
+    /// Which side the session is.
+    pub fn direction(&self) -> Direction {
+        self.direction
+    }
+
+    /// The number that the session was started with, or 0.
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// What happened.
+    pub fn kind(&self) -> &EventKind {
+        &self.kind
+    }
+
+    /// The ids of the blocks concerned, each once. For a release, those that the session held; other
+    /// sends may still hold a shared prefix. For the outcome of a failed receive, those that are
+    /// poisoned. For any other outcome, none.
+    pub fn blocks(&self) -> Vec<u32> {
+        distinct_ids(self.extents.iter().collect())
+    }
+
+    /// Like [`blocks`](Self::blocks), for one group of a layout that has several.
+    pub fn group_blocks(&self, group: usize) -> Vec<u32> {
+        distinct_ids(
+            self.extents.iter().filter(|extent| usize::from(extent.group) == group).collect(),
+        )
+    }
+}
+
+fn distinct_ids(extents: Vec<&Extent>) -> Vec<u32> {
+    let mut seen = HashSet::with_capacity(extents.first().map_or(0, |extent| extent.ids.len()));
+    extents
+        .iter()
+        .flat_map(|extent| extent.ids.iter().copied())
+        .filter(|&id| seen.insert(id))
+        .collect()
+}

@@ -1,0 +1,69 @@
+//! A session's two events as futures, for any runtime.
+
+use std::future::Future;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use kvferry_transport::Release;
+
+use super::Session;
+use super::cell::State;
+use crate::status::Outcome;
+
+#[derive(Debug)]
+pub(super) struct Waiter {
+    session: Session,
+    slot: Option<usize>,
+}
+
+impl Waiter {
+    pub(super) fn new(session: &Session) -> Self {
+        Self { session: session.clone(), slot: None }
+    }
+
+    fn poll<T>(&mut self, context: &Context<'_>, view: fn(&State) -> Option<T>) -> Poll<T> {
+        self.session.cell().poll(&mut self.slot, context, view)
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        if let Some(slot) = self.slot {
+            self.session.cell().forget_waker(slot);
+        }
+    }
+}
+
+/// The future of [`Session::outcome`].
+///
+/// # Cancel safety
+/// Dropping it loses nothing: the outcome can be asked for again. It counts as a handle of the
+/// session, so dropping it aborts the session only if it is the last one.
+#[derive(Debug)]
+#[must_use = "a future does nothing unless it is awaited"]
+pub struct OutcomeFuture(pub(super) Waiter);
+
+impl Future for OutcomeFuture {
+    type Output = Outcome;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
+        self.0.poll(context, State::outcome)
+    }
+}
+
+/// The future of [`Session::released`].
+///
+/// # Cancel safety
+/// Dropping it loses nothing: the release can be asked for again. It counts as a handle of the
+/// session, so dropping it aborts the session only if it is the last one.
+#[derive(Debug)]
+#[must_use = "a future does nothing unless it is awaited"]
+pub struct ReleaseFuture(pub(super) Waiter);
+
+impl Future for ReleaseFuture {
+    type Output = Release;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Release> {
+        self.0.poll(context, State::release)
+    }
+}

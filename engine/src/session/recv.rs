@@ -1,0 +1,152 @@
+//! Starting and feeding the decode side of a transfer.
+
+use std::ops::Deref;
+use std::time::Instant;
+
+use super::Session;
+use crate::address::Address;
+use crate::cache::Cache;
+use crate::error::{Error, Result};
+use crate::gate::Gate;
+use crate::id::TransferId;
+use crate::layout::Blocks;
+use crate::limits;
+use crate::machine::{Destination, RecvStart};
+use crate::queue::Queue;
+use crate::status::Direction;
+use crate::wire::message::Seat;
+
+/// A receive that has not started yet; see [`Cache::recv`] and [`Cache::recv_later`].
+#[derive(Debug)]
+#[must_use = "nothing happens until `start` or `start_on` is called"]
+pub struct RecvBuilder {
+    cache: Cache,
+    id: TransferId,
+    peers: Result<Vec<Address>>,
+    blocks: Option<Blocks>,
+    gate: Option<Gate>,
+    consumer: u32,
+    deadline: Option<Instant>,
+    tag: u64,
+}
+
+impl RecvBuilder {
+    pub(crate) fn new(
+        cache: Cache,
+        id: TransferId,
+        peers: Result<Vec<Address>>,
+        blocks: Option<Blocks>,
+    ) -> Self {
+        Self { cache, id, peers, blocks, gate: None, consumer: 0, deadline: None, tag: 0 }
+    }
+
+    /// Writes the blocks only once `gate` opens. They are leased from the start.
+    pub fn gate(self, gate: &Gate) -> Self {
+        Self { gate: Some(gate.clone()), ..self }
+    }
+
+    /// Says which of the sender's [`consumers`](super::SendBuilder::consumers) this decode group is,
+    /// counted from 0.
+    pub fn consumer(self, consumer: u32) -> Self {
+        Self { consumer, ..self }
+    }
+
+    /// Fails the session if it has no outcome by then.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+
+    /// A number of the caller's that the session's [`Event`](crate::Event)s carry.
+    pub fn tag(self, tag: u64) -> Self {
+        Self { tag, ..self }
+    }
+
+    /// Starts the receive, without waiting for any peer. If the id was aborted earlier, the session
+    /// already has that outcome.
+    ///
+    /// # Errors
+    /// If the id is live or finished, an address or block is invalid, a block is leased or
+    /// quarantined, a limit is reached, or the cache is closed. Nothing is leased then.
+    #[must_use = "dropping the session aborts it"]
+    pub fn start(self) -> Result<RecvSession> {
+        self.begin(None)
+    }
+
+    /// Like [`start`](Self::start), but `queue` keeps the session and reports its events, so the
+    /// handle may be dropped.
+    ///
+    /// # Errors
+    /// As for [`start`](Self::start). No event follows an error.
+    pub fn start_on(self, queue: &Queue) -> Result<RecvSession> {
+        self.begin(Some(queue))
+    }
+
+    fn begin(self, queue: Option<&Queue>) -> Result<RecvSession> {
+        let Self { cache, id, peers, blocks, gate, consumer, deadline, tag } = self;
+        let peers = peers?;
+        let (rank, group_size) = cache.card().geometry.rank();
+        let seat = Seat { consumer, rank, group_size };
+        if consumer >= limits::CONSUMERS || group_size > limits::RANKS {
+            let (consumers, ranks) = (limits::CONSUMERS, limits::RANKS);
+            return Err(Error::invalid(format!(
+                "{seat:?} exceeds the limit of {consumers} consumers of {ranks} ranks"
+            )));
+        }
+        if blocks.is_none() && gate.is_some() {
+            return Err(Error::invalid("a receive without blocks takes its gate in `supply`"));
+        }
+        let begin = |session: &Session| {
+            let destination =
+                blocks.map(|blocks| destination(session, &blocks, gate.as_ref())).transpose()?;
+            let (cell, cache) = (session.cell().clone(), session.cache().card().clone());
+            let start = RecvStart { cell, cache, peers, seat, deadline, destination };
+            session.hub().run(|machine| machine.start_recv(start))?;
+            gate.inspect(|gate| gate.watch(session.hub(), session.cell()));
+            Ok(())
+        };
+        Session::start(cache, id, Direction::Recv, queue.map(|queue| (queue, tag)), begin)
+            .map(RecvSession)
+    }
+}
+
+fn destination(session: &Session, blocks: &Blocks, gate: Option<&Gate>) -> Result<Destination> {
+    let extents = session.cache().card().geometry.resolve_all(blocks)?;
+    let (cell, serial) = (session.cell().clone(), session.hub().next_serial());
+    let lease = session
+        .cache()
+        .lease_destination(&extents, move |release| cell.lease_ended(serial, release))?;
+    Ok(Destination { extents, lease, serial, gate: gate.map(Gate::latch) })
+}
+
+/// The decode side of a transfer. It has all the methods of [`Session`].
+#[derive(Clone, Debug)]
+pub struct RecvSession(Session);
+
+impl RecvSession {
+    /// Gives its blocks to a receive that began with [`Cache::recv_later`]. They are leased now, and
+    /// written once `gate` is open.
+    ///
+    /// # Errors
+    /// If the session has ended (with its cause) or has blocks, or a block is invalid, leased or
+    /// quarantined. The call then changes nothing.
+    pub fn supply(&self, blocks: impl Into<Blocks>, gate: Option<&Gate>) -> Result<()> {
+        let destination = destination(self, &blocks.into(), gate)?;
+        self.hub().run(|machine| machine.supply(self.cell(), destination))?;
+        gate.inspect(|gate| gate.watch(self.hub(), self.cell()));
+        Ok(())
+    }
+}
+
+impl Deref for RecvSession {
+    type Target = Session;
+
+    fn deref(&self) -> &Session {
+        &self.0
+    }
+}
+
+impl From<RecvSession> for Session {
+    fn from(session: RecvSession) -> Self {
+        session.0
+    }
+}

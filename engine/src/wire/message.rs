@@ -1,0 +1,247 @@
+//! The messages of an established control connection.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use kvferry_transport::{Affinity, PoolId};
+
+use super::cursor::Cursor;
+use super::frame::{self, put_bytes, put_cause, put_duration, put_frame};
+use crate::error::{Error, Result};
+use crate::id::{Name, TransferId};
+use crate::layout::{Extent, Piece};
+use crate::limits;
+
+/// The number that a receiver gave its session. It means something on one connection only.
+pub(crate) type SessionNo = u64;
+
+/// A receiver's place among those that a sender serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Seat {
+    pub(crate) consumer: u32,
+    pub(crate) rank: u32,
+    pub(crate) group_size: u32,
+}
+
+/// The tokens of one group that a receiver needs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Want {
+    pub(crate) group: u16,
+    pub(crate) tokens: Range<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Message {
+    // In both directions.
+    Ping,
+    Fail { sessions: Vec<SessionNo>, cause: Error },
+    // From receiver to sender.
+    Request { session: SessionNo, id: TransferId, seat: Seat },
+    Ready { session: SessionNo, wants: Vec<Want> },
+    Working { session: SessionNo },
+    Done { session: SessionNo, bytes: u64 },
+    Decline { id: TransferId, consumer: u32, cause: Error },
+    // From sender to receiver.
+    Cache { pool: PoolId, affinity: Affinity, layout: Bytes },
+    Forget { pool: PoolId },
+    Attach { session: SessionNo, pool: PoolId, stall_timeout: Duration },
+    Offer { session: SessionNo, piece: Piece },
+    Seal { session: SessionNo, side_data: Bytes },
+    Commit { session: SessionNo },
+}
+
+const PING: u16 = 16;
+const FAIL: u16 = 17;
+const REQUEST: u16 = 32;
+const READY: u16 = 33;
+const WORKING: u16 = 34;
+const DONE: u16 = 35;
+const DECLINE: u16 = 36;
+const CACHE: u16 = 48;
+const FORGET: u16 = 49;
+const ATTACH: u16 = 50;
+const OFFER: u16 = 51;
+const SEAL: u16 = 52;
+const COMMIT: u16 = 53;
+
+impl Message {
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Ping => put_frame(out, PING, |_| {}),
+            Self::Fail { sessions, cause } => put_frame(out, FAIL, |out| {
+                out.put_u32_le(sessions.len() as u32);
+                sessions.iter().for_each(|&session| out.put_u64_le(session));
+                put_cause(out, cause);
+            }),
+            Self::Request { session, id, seat } => put_frame(out, REQUEST, |out| {
+                out.put_u64_le(*session);
+                put_id(out, id);
+                [seat.consumer, seat.rank, seat.group_size]
+                    .into_iter()
+                    .for_each(|field| out.put_u32_le(field));
+            }),
+            Self::Ready { session, wants } => put_frame(out, READY, |out| {
+                out.put_u64_le(*session);
+                out.put_u32_le(wants.len() as u32);
+                for want in wants {
+                    out.put_u16_le(want.group);
+                    put_range(out, &want.tokens);
+                }
+            }),
+            Self::Working { session } => put_frame(out, WORKING, |out| out.put_u64_le(*session)),
+            Self::Done { session, bytes } => put_frame(out, DONE, |out| {
+                out.put_u64_le(*session);
+                out.put_u64_le(*bytes);
+            }),
+            Self::Decline { id, consumer, cause } => put_frame(out, DECLINE, |out| {
+                put_id(out, id);
+                out.put_u32_le(*consumer);
+                put_cause(out, cause);
+            }),
+            Self::Cache { pool, affinity, layout } => put_frame(out, CACHE, |out| {
+                out.put_u64_le(pool.0);
+                out.put_u64_le(affinity.0);
+                put_bytes(out, layout);
+            }),
+            Self::Forget { pool } => put_frame(out, FORGET, |out| out.put_u64_le(pool.0)),
+            Self::Attach { session, pool, stall_timeout } => put_frame(out, ATTACH, |out| {
+                out.put_u64_le(*session);
+                out.put_u64_le(pool.0);
+                put_duration(out, *stall_timeout);
+            }),
+            Self::Offer { session, piece } => put_frame(out, OFFER, |out| {
+                out.put_u64_le(*session);
+                put_piece(out, piece);
+            }),
+            Self::Seal { session, side_data } => put_frame(out, SEAL, |out| {
+                out.put_u64_le(*session);
+                put_bytes(out, side_data);
+            }),
+            Self::Commit { session } => put_frame(out, COMMIT, |out| out.put_u64_le(*session)),
+        }
+    }
+
+    /// Decodes one whole frame. `None` is one to ignore: a kind from a later release, or a
+    /// malformed notice. Bytes behind the known fields are ignored too.
+    pub(crate) fn decode(frame: &[u8]) -> Result<Option<Self>> {
+        let (kind, mut body) = frame::open_frame(frame)?;
+        let body = &mut body;
+        Ok(Some(match kind {
+            PING => Self::Ping,
+            FAIL => return Ok(fail(body).ok()),
+            DECLINE => return Ok(decline(body).ok()),
+            REQUEST => Self::Request { session: body.u64()?, id: id(body)?, seat: seat(body)? },
+            READY => Self::Ready {
+                session: body.u64()?,
+                wants: (0..count(body, limits::GROUPS)?)
+                    .map(|_| Ok(Want { group: body.u16()?, tokens: range(body)? }))
+                    .collect::<Result<_>>()?,
+            },
+            WORKING => Self::Working { session: body.u64()? },
+            DONE => Self::Done { session: body.u64()?, bytes: body.u64()? },
+            CACHE => Self::Cache {
+                pool: PoolId(body.u64()?),
+                affinity: Affinity(body.u64()?),
+                layout: Bytes::copy_from_slice(body.bytes(limits::FRAME_BYTES)?),
+            },
+            FORGET => Self::Forget { pool: PoolId(body.u64()?) },
+            ATTACH => Self::Attach {
+                session: body.u64()?,
+                pool: PoolId(body.u64()?),
+                stall_timeout: frame::duration(body)?,
+            },
+            OFFER => Self::Offer { session: body.u64()?, piece: piece(body)? },
+            SEAL => Self::Seal {
+                session: body.u64()?,
+                side_data: Bytes::copy_from_slice(body.bytes(limits::SIDE_DATA_BYTES)?),
+            },
+            COMMIT => Self::Commit { session: body.u64()? },
+            _ => return Ok(None),
+        }))
+    }
+}
+
+fn fail(body: &mut Cursor<'_>) -> Result<Message> {
+    let most = (limits::RANKS * limits::CONSUMERS) as usize;
+    let sessions = (0..count(body, most)?).map(|_| body.u64()).collect::<Result<_>>()?;
+    Ok(Message::Fail { sessions, cause: frame::cause(body)? })
+}
+
+fn decline(body: &mut Cursor<'_>) -> Result<Message> {
+    Ok(Message::Decline { id: id(body)?, consumer: body.u32()?, cause: frame::cause(body)? })
+}
+
+fn seat(body: &mut Cursor<'_>) -> Result<Seat> {
+    let seat = Seat { consumer: body.u32()?, rank: body.u32()?, group_size: body.u32()? };
+    if seat.consumer >= limits::CONSUMERS
+        || seat.rank >= seat.group_size
+        || seat.group_size > limits::RANKS
+    {
+        return Err(Error::protocol(format!("the peer asked for the impossible {seat:?}")));
+    }
+    Ok(seat)
+}
+
+fn count(body: &mut Cursor<'_>, limit: usize) -> Result<usize> {
+    match body.u32()? as usize {
+        count if count <= limit => Ok(count),
+        count => Err(Error::protocol(format!(
+            "the peer sent a list of {count} entries, where {limit} are allowed"
+        ))),
+    }
+}
+
+fn put_range(out: &mut Vec<u8>, range: &Range<u32>) {
+    out.put_u32_le(range.start);
+    out.put_u32_le(range.end);
+}
+
+fn range(body: &mut Cursor<'_>) -> Result<Range<u32>> {
+    match (body.u32()?, body.u32()?) {
+        (start, end) if start <= end => Ok(start..end),
+        _ => Err(Error::protocol("the peer sent a range that runs backwards")),
+    }
+}
+
+fn put_id(out: &mut Vec<u8>, id: &TransferId) {
+    match &id.name {
+        Name::Integer(name) => {
+            out.put_u8(0);
+            out.put_u64_le(*name);
+        }
+        Name::Text(name) => {
+            out.put_u8(1);
+            put_bytes(out, name.as_bytes());
+        }
+    }
+    out.put_u32_le(id.attempt);
+}
+
+fn id(body: &mut Cursor<'_>) -> Result<TransferId> {
+    let malformed = || Error::protocol("the peer sent a malformed transfer id");
+    let name = match body.u8()? {
+        0 => Name::Integer(body.u64()?),
+        1 => Name::Text(
+            str::from_utf8(body.bytes(limits::ID_BYTES)?).map_err(|_| malformed())?.into(),
+        ),
+        _ => return Err(malformed()),
+    };
+    Ok(TransferId { name, attempt: body.u32()? })
+}
+
+fn put_piece(out: &mut Vec<u8>, Piece { extent, layers }: &Piece) {
+    out.put_u16_le(extent.group);
+    put_range(out, &extent.tokens);
+    put_range(out, layers);
+    out.put_u32_le(extent.ids.len() as u32);
+    out.extend(extent.ids.iter().flat_map(|id| id.to_le_bytes()));
+}
+
+fn piece(body: &mut Cursor<'_>) -> Result<Piece> {
+    let (group, tokens, layers) = (body.u16()?, range(body)?, range(body)?);
+    let count = count(body, limits::OFFER_BLOCKS)?;
+    let ids =
+        body.take(count * 4)?.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect();
+    Ok(Piece { extent: Extent { group, tokens, ids }, layers })
+}
