@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, Part};
 use super::geometry::{Geometry, Group};
 use crate::error::{Error, Result};
 
