@@ -9,7 +9,7 @@ mod report;
 mod requester;
 pub(crate) mod requests;
 mod selection;
-#[path = "no_verbs.rs"]
+#[cfg_attr(not(feature = "rdma"), path = "no_verbs.rs")]
 mod verbs;
 
 use std::os::fd::BorrowedFd;
@@ -140,7 +140,7 @@ fn find_rails(named: &[RdmaRail]) -> Result<Vec<OurRail>> {
         let name = settings.device.clone();
         let Some((_, nic)) = nics.iter().find(|(known, _)| *known == name) else {
             let known: Vec<_> = nics.iter().map(|(name, _)| name).collect();
-            let why = format!("there is no RDMA device {name:?}; this host has {known:?}");
+            let why = format!("there is no RDMA device {name:?}; name one of {known:?}");
             return Err(Error::new(ErrorKind::Unavailable, why));
         };
         match nic.clone().and_then(|nic| open_rail(nic, settings)) {
