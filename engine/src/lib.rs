@@ -82,3 +82,9 @@ pub use session::{
 };
 pub use snapshot::{PeerSnapshot, SessionSnapshot, Snapshot};
 pub use status::{Direction, Ending, Outcome, Phase, Receipt, Status};
+
+/// Compiles and runs the examples in the README and the embedding guide.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/embedding.md")]
+struct Manual;
