@@ -1,0 +1,26 @@
+//! What the integration tests share.
+//!
+//! Each test is written once. The environment picks the cell of the matrix that it runs in:
+//!
+//! | variable | values, the default first |
+//! | --- | --- |
+//! | `KVFERRY_TEST_LINK` | `tcp`, `tcp-epoll`, `local`, `rdma` |
+//! | `KVFERRY_TEST_MEMORY` | `host`, `foreign`, `cuda` |
+//!
+//! A test binary in a folder of its own includes this with `#[path = "../support/mod.rs"]`.
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
+
+mod matrix;
+mod node;
+mod peer;
+mod process;
+mod waiting;
+
+pub use matrix::{Side, TestLink, TestMemory, builder, register};
+pub use node::{BLOCK_BYTES, BLOCKS, Node, ids, pair, settle};
+pub use peer::Peer;
+pub use process::{Resources, isolated, run, thread_names};
+pub use waiting::{
+    FOR_EVER, GLANCE, PATIENCE, assert_fails, eventually, outcome, reaches, received, released,
+    stays_undecided,
+};
