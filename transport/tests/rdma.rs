@@ -30,9 +30,11 @@ fn own_host() -> RwLockWriteGuard<'static, ()> {
     HOST.write().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// With one buffer for packing.
+/// On one device, as registering is slow in a guest, and with one buffer for packing.
 fn pair() -> Pair {
-    let mut options = options(LinkKind::Rdma);
+    let findings = Transport::new(options(LinkKind::Rdma)).unwrap().diagnose(&[]);
+    let port = findings.iter().find(|finding| finding.detail.starts_with("in use")).unwrap();
+    let mut options = on_rails(port.subject.split(' ').next().map(RdmaRail::new));
     options.staging_bytes = 2 << 20;
     Pair::new(&options)
 }

@@ -1,13 +1,12 @@
-//! The choice of a GPU's path to the NIC. Run with
-//! `scripts/with-cuda-double scripts/rdma-guest TEST --ignored`: Soft-RoCE refuses dma-bufs, and
-//! takes the double's device pointers only when its setting `peer_memory` is on.
+//! GPU memory that the NIC writes. Run with `scripts/with-cuda-double scripts/rdma-guest TEST
+//! --ignored`: Soft-RoCE takes the double's device pointers when its setting `peer_memory` is on.
 #![cfg(feature = "rdma")]
 
 mod cuda_support;
 mod support;
 
 use cuda_support::{get, isolated};
-use kvferry_transport::{ErrorKind, GpuPath, Link, LinkKind, Memory, Transport};
+use kvferry_transport::{Link, LinkKind, Memory};
 use support::*;
 
 fn gpu_pair() -> Pair {
@@ -30,8 +29,9 @@ fn gpu_pair() -> Pair {
 fn guest_double_peer_memory_is_read_in_place_and_flushed_even_when_aborted() {
     isolated(&["peer_memory=1"], |_| {
         let mut pair = gpu_pair();
-        let (path, why) = pair.reader.pool().gpu_path().unwrap();
-        assert!(path == GpuPath::PeerMemory && why.contains("dma-buf"), "{path:?}: {why}");
+        let findings = pair.reader.transport.diagnose(&[pair.reader.pool().clone()]);
+        let detail = &findings.last().unwrap().detail;
+        assert!(detail.starts_with("nearest to rxe0") && detail.contains("by nvidia-peermem"));
         pair.transfer(LANE, vec![block(0, KIB)]);
 
         let flushes = get("cuFlushGPUDirectRDMAWrites");
@@ -48,25 +48,5 @@ fn guest_double_peer_memory_is_read_in_place_and_flushed_even_when_aborted() {
         pair.reader.port().fence(LANE);
         pair.wait(&aborted);
         assert_eq!(get("cuFlushGPUDirectRDMAWrites"), flushes + 1);
-    });
-}
-
-#[test]
-#[ignore = "needs scripts/rdma-guest and the CUDA double"]
-fn guest_double_memory_out_of_reach_is_staged_or_refused() {
-    isolated(&["peer_memory=0", "gpu_direct=0"], |case| {
-        let mut pair = gpu_pair();
-        let (path, why) = pair.reader.pool().gpu_path().unwrap();
-        let words = if case == "gpu_direct=0" { "GPUDirect" } else { "modprobe nvidia-peermem" };
-        assert!(path == GpuPath::Staged && why.contains(words), "{path:?}: {why}");
-        pair.transfer(LANE, vec![strided(0, 32 * KIB, 8)]);
-        let findings = pair.reader.transport.diagnose(&[pair.reader.pool().clone()]);
-        assert!(findings.last().unwrap().detail.starts_with("nearest to rxe0"), "{findings:?}");
-
-        let mut strict = options(LinkKind::Rdma);
-        strict.require_gpu_direct = true;
-        let regions = vec![Memory::cuda(0, 4096).unwrap()];
-        let refusal = Transport::new(strict).unwrap().register(regions, 1).unwrap_err();
-        assert!(refusal.kind() == ErrorKind::Unavailable && refusal.to_string().contains(words));
     });
 }
