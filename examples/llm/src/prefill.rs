@@ -44,6 +44,7 @@ pub fn run(
         let sends = store.each_cache(|cache| cache.send_later(id).start())?;
         worker.submit(&request)?;
         let logits = model.prefill(prompt, chunk_tokens, &store, |layer, tokens| {
+            worker.check_alive()?;
             let (layer, blocks) = (layer as u32, store.blocks(tokens));
             let pushed = sends.iter().try_for_each(|send| send.push(&blocks, layer..=layer, None));
             pushed.context("cannot stream the cache")
@@ -54,7 +55,8 @@ pub fn run(
         }
         Ok((sends, first.logits))
     } else {
-        let first = Step::greedy(model.prefill(prompt, chunk_tokens, &store, |_, _| Ok(()))?);
+        let logits = model.prefill(prompt, chunk_tokens, &store, |_, _| worker.check_alive())?;
+        let first = Step::greedy(logits);
         let blocks = store.blocks(0..prompt.len());
         let side_data = first.token.to_le_bytes();
         let sends =

@@ -60,6 +60,11 @@ impl Worker {
         step.context("cannot read from the decode process")
     }
 
+    /// Lets prefill stop computing for a process that has died.
+    pub fn check_alive(&mut self) -> Result<()> {
+        self.process.try_wait()?.map_or(Ok(()), |_| self.check_exit())
+    }
+
     fn check_exit(&mut self) -> Result<()> {
         let status = self.process.wait()?;
         ensure!(status.success(), "the decode process failed ({status})");
