@@ -4,3 +4,6 @@ pub(crate) mod cursor;
 pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod message;
+
+#[cfg(test)]
+mod tests;
