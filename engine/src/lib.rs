@@ -82,6 +82,9 @@ pub use session::{
 };
 pub use snapshot::{PeerSnapshot, SessionSnapshot, Snapshot};
 pub use status::{Direction, Ending, Outcome, Phase, Receipt, Status};
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub use wire::conversation as codec;
 
 /// Compiles and runs the examples in the README and the embedding guide.
 #[cfg(doctest)]

@@ -1,5 +1,7 @@
 //! The wire format of control connections and of the handshake, as `docs/protocol.md` states it.
 
+#[cfg(feature = "internals")]
+pub mod conversation;
 pub(crate) mod cursor;
 pub(crate) mod frame;
 pub(crate) mod handshake;
