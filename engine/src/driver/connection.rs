@@ -10,7 +10,7 @@ use crate::hub::Hub;
 use crate::limits;
 use crate::machine::ConnectionId;
 use crate::wire::frame::frame_size;
-use crate::wire::message::Message;
+use crate::wire::message::{Message, SessionNo};
 
 /// Messages given to the machine under one hold of its lock.
 const BATCH: usize = 64;
@@ -47,7 +47,11 @@ impl Connection {
         loop {
             let mut batch = Vec::new();
             let decoded = decode_batch(&mut rest, &mut batch);
+            let failed = failed_sessions(&batch);
             hub.run(|machine| machine.receive(self.id, batch));
+            if !failed.is_empty() {
+                self.outbox.forget(&failed);
+            }
             if !decoded? {
                 break;
             }
@@ -59,6 +63,14 @@ impl Connection {
         }
         Ok(count == scratch.len() || self.read_to_end)
     }
+}
+
+fn failed_sessions(batch: &[Message]) -> Vec<SessionNo> {
+    let lists = batch.iter().filter_map(|message| match message {
+        Message::Fail { sessions, .. } => Some(sessions),
+        _ => None,
+    });
+    lists.flatten().copied().collect()
 }
 
 /// Returns whether more whole frames may follow.

@@ -1,5 +1,6 @@
 //! The state machine's real world: one control thread, some workers, and crews for what blocks.
 
+mod backlog;
 mod connection;
 mod control;
 mod crew;
@@ -121,7 +122,7 @@ impl Driver for Runtime {
         match command {
             Command::Send(connection, message) => {
                 if let Some(outbox) = lock(&self.outboxes).get(&connection) {
-                    outbox.push(|out| message.encode(out));
+                    outbox.send(message);
                     afterwards.nudge(outbox);
                 }
                 return;

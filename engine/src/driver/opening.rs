@@ -336,7 +336,7 @@ impl Control {
             card: runtime.transport.card().into(),
         });
         let outbox = Outbox::new(call.socket);
-        outbox.push(|out| welcome.encode(out));
+        outbox.open(&welcome);
         self.establish(token, id, call.address, outbox);
     }
 
