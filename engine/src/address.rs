@@ -52,7 +52,9 @@ impl Address {
         let allowed = |c: char| {
             c.is_ascii_alphanumeric() || "-._".contains(c) || (inner.is_some() && ":%".contains(c))
         };
-        if host.is_empty() || host.len() > 253 || !host.chars().all(allowed) {
+        // It would also take `10.1` for 10.0.0.1, and `010.0.0.1` for 8.0.0.1.
+        let is_number = host.chars().all(|c| c.is_ascii_digit() || c == '.');
+        if is_number || host.len() > 253 || !host.chars().all(allowed) {
             return Err(bad("the host is neither a name nor an IP address"));
         }
         Ok(Self::Named(
@@ -150,6 +152,9 @@ mod tests {
             ("http://host:80", "scheme"),
             (":7400", "neither"),
             ("two words:7400", "neither"),
+            ("10.0.1:7400", "neither"),
+            ("010.0.0.1:7400", "neither"),
+            ("10.0.0.256:7400", "neither"),
         ] {
             let error = Address::parse(typed).unwrap_err().to_string();
             assert!(error.contains(why), "{typed:?}: {error}");

@@ -204,7 +204,9 @@ impl EngineBuilder {
 
     fn check(&self) -> Result<()> {
         if self.secret.as_ref().is_some_and(Secret::is_empty) {
-            return Err(Error::invalid("the secret is empty; give one, or leave `secret` out"));
+            return Err(Error::invalid(
+                "the secret is empty or all zeros; give one, or leave `secret` out",
+            ));
         }
         let settings = &self.settings;
         let clock = Duration::from_millis(1)..=Duration::from_secs(30 * 24 * 3600);

@@ -41,8 +41,9 @@ impl Secret {
         Self(bytes.into())
     }
 
+    /// HMAC pads its key with zeros, so a key of nothing else is the empty one.
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.iter().all(|&byte| byte == 0)
     }
 }
 
