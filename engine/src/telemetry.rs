@@ -44,6 +44,7 @@ pub(crate) enum Report {
     PeerUp(String),
     PeerDown(Error),
     Refused(Error),
+    TurnedAway(Error),
     RouteChosen { peer: String, link: LinkKind, reason: String },
 }
 
@@ -83,6 +84,7 @@ impl Report {
                 counter!(REFUSALS, "cause" => cause.kind().name()).increment(1);
                 warn!("{cause}");
             }
+            Self::TurnedAway(cause) => warn!("{cause}"),
             Self::RouteChosen { peer, link, reason } => {
                 info!(%peer, %link, ?reason, "chose a link")
             }

@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::TransferId;
 use crate::layout::Geometry;
 use crate::limits;
+use crate::telemetry::Report;
 use crate::wire::handshake::Welcome;
 use crate::wire::message::{Message, SessionNo};
 
@@ -159,7 +160,11 @@ impl Machine {
             for session in peer.sessions.clone() {
                 self.abort(session, cause.clone());
             }
-            self.peers.entry(id).and_modify(|peer| peer.declines.clear());
+            // A lack of descriptors or room may pass, and the sender holds blocks until it is told.
+            if cause.kind() != ErrorKind::Exhausted {
+                self.peers.entry(id).and_modify(|peer| peer.declines.clear());
+                self.report(Report::TurnedAway(cause));
+            }
         }
         self.tend_peer(id);
     }
