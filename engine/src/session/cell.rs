@@ -85,7 +85,8 @@ impl Cell {
             wakers: Slab::new(),
             sleepers: 0,
         };
-        let span = tracing::info_span!("transfer", %id, %direction);
+        // At the highest level, so that a log of warnings alone still names the transfer.
+        let span = tracing::error_span!("transfer", %id, %direction);
         let (verdict, state, changed) = (Verdict::new(), Mutex::new(state), Condvar::new());
         Self { number, id, direction, verdict, span, queue, state, changed }
     }
