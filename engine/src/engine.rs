@@ -29,6 +29,8 @@ const DROP_TIMEOUT: Duration = Duration::from_secs(3);
 /// has to be polled for transfers to move or memory to come back. It runs until
 /// [`shutdown`](Self::shutdown), or until it and all its caches and sessions are dropped. That last
 /// drop waits for the threads, normally for a millisecond or so.
+///
+/// A forked child must not use an engine, cache or session that it inherits. It may keep or drop them.
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
 
@@ -127,6 +129,12 @@ impl Engine {
     ) -> Result<()> {
         let (id, peers) = (id.into(), Address::parse_peers(peers)?);
         id.check()?;
+        if consumer >= limits::CONSUMERS {
+            return Err(Error::invalid(format!(
+                "consumer {consumer} exceeds the limit of {} consumers, counted from 0",
+                limits::CONSUMERS
+            )));
+        }
         self.hub().run(|machine| machine.decline(&id, consumer, peers))
     }
 
@@ -187,8 +195,10 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.fail_sessions();
-        self.hub.driver().stop(DROP_TIMEOUT);
+        if !self.hub.is_inherited() {
+            self.fail_sessions();
+            self.hub.driver().stop(DROP_TIMEOUT);
+        }
     }
 }
 

@@ -130,7 +130,9 @@ impl Latch {
         for (hub, cell) in
             watchers.iter().filter_map(|(hub, cell)| hub.upgrade().zip(cell.upgrade()))
         {
-            hub.run(|machine| machine.reconsider(cell.number));
+            if !hub.is_inherited() {
+                hub.run(|machine| machine.reconsider(cell.number));
+            }
         }
     }
 }

@@ -63,12 +63,19 @@ pub(crate) struct Hub {
     machine: Mutex<Machine>,
     driver: Arc<dyn Driver>,
     serial: AtomicU64,
+    process: u32,
 }
 
 impl Hub {
     pub(crate) fn new(settings: Settings, driver: Arc<dyn Driver>) -> Arc<Self> {
         let machine = Mutex::new(Machine::new(settings, driver.now()));
-        Arc::new(Self { machine, driver, serial: AtomicU64::new(1) })
+        Arc::new(Self { machine, driver, serial: AtomicU64::new(1), process: std::process::id() })
+    }
+
+    /// Whether this is a forked child's copy. Its sockets are the parent's and its threads are
+    /// missing, so destructors must leave it alone.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
     }
 
     pub(crate) fn driver(&self) -> &dyn Driver {

@@ -212,7 +212,11 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.begin_close();
+        if self.engine.hub().is_inherited() {
+            std::mem::forget(std::mem::replace(&mut self.open, RwLock::new(None)));
+        } else {
+            self.begin_close();
+        }
     }
 }
 

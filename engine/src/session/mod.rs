@@ -181,7 +181,7 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if !self.cell.read(State::is_decided) {
+        if !self.cache.hub().is_inherited() && !self.cell.read(State::is_decided) {
             self.abort(Error::new(
                 ErrorKind::Aborted,
                 "the transfer was aborted, as its last handle was dropped",
