@@ -19,7 +19,7 @@ mod waiting;
 pub use matrix::{Side, TestLink, TestMemory, builder, register};
 pub use node::{BLOCK_BYTES, BLOCKS, Node, ids, pair, settle};
 pub use peer::Peer;
-pub use process::{Resources, isolated, run, thread_names};
+pub use process::{Resources, isolated, isolated_for, run, thread_names};
 pub use waiting::{
     FOR_EVER, GLANCE, PATIENCE, assert_fails, eventually, outcome, reaches, received, released,
     stays_undecided,

@@ -18,7 +18,12 @@ const ROLE: &str = "KVFERRY_TEST_ROLE";
 ///
 /// It must be all that the test function does, since the function runs again in each child.
 pub fn isolated(test: impl FnOnce()) {
-    let Ok(role) = std::env::var(ROLE) else { return supervise() };
+    isolated_for(Duration::ZERO, test);
+}
+
+/// Like [`isolated`], for a test that means to take so long.
+pub fn isolated_for(time: Duration, test: impl FnOnce()) {
+    let Ok(role) = std::env::var(ROLE) else { return supervise(time + 5 * PATIENCE) };
     // Where Yama restricts tracing, the `local` link needs this to read foreign memory.
     let family = match role.as_str() {
         "test" => Some(rustix::process::getpid()),
@@ -52,7 +57,7 @@ pub(super) fn is_isolated() -> bool {
     std::env::var_os(ROLE).is_some()
 }
 
-fn supervise() {
+fn supervise(limit: Duration) {
     let (mut reader, writer) = std::io::pipe().unwrap();
     let mut child = run_again("test")
         .stdin(Stdio::null())
@@ -66,12 +71,13 @@ fn supervise() {
         reader.read_to_end(&mut bytes).unwrap();
         report.send(String::from_utf8_lossy(&bytes).into_owned())
     });
-    let text = printed.recv_timeout(5 * PATIENCE).unwrap_or_else(|_| {
+    let text = printed.recv_timeout(limit).unwrap_or_else(|_| {
         child.kill().unwrap();
         format!("{}\nthe test hung, and was killed", printed.recv().unwrap())
     });
     let status = child.wait().unwrap();
     assert!(status.success() && text.contains(" 1 passed"), "{status}\n{text}");
+    print!("{text}");
 }
 
 /// Runs a tool such as `ip` or `nft`, which must succeed, and returns what it printed.
