@@ -10,17 +10,25 @@
 //! A test binary in a folder of its own includes this with `#[path = "../support/mod.rs"]`.
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
+mod loan;
 mod matrix;
 mod node;
 mod peer;
 mod process;
+mod proxy;
+mod shard;
 mod waiting;
 
+pub use loan::{Loan, Returned};
 pub use matrix::{Side, TestLink, TestMemory, builder, register};
 pub use node::{BLOCK_BYTES, BLOCKS, Node, ids, pair, settle};
 pub use peer::Peer;
-pub use process::{Resources, isolated, isolated_for, run, thread_names};
+pub use process::{
+    Resources, isolated, isolated_for, isolated_unchecked, isolated_with, run, thread_names,
+};
+pub use proxy::{Frame, Proxy, Toward, kind};
+pub use shard::{Part, Shard};
 pub use waiting::{
-    FOR_EVER, GLANCE, PATIENCE, assert_fails, eventually, outcome, reaches, received, released,
-    stays_undecided,
+    FOR_EVER, GLANCE, PATIENCE, SHORT, assert_fails, eventually, outcome, reaches, received,
+    released, stays_undecided,
 };

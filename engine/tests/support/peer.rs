@@ -75,6 +75,12 @@ impl Peer {
         self.ask("send", id, blocks);
     }
 
+    /// Like [`send`](Self::send), but the send is never finished, so it can only fail.
+    #[track_caller]
+    pub fn push(&mut self, id: u64, blocks: &[u32]) {
+        self.ask("push", id, blocks);
+    }
+
     /// As [`Node::recv`].
     #[track_caller]
     pub fn recv(&mut self, id: u64, from: SocketAddr, blocks: &[u32]) {
@@ -183,6 +189,12 @@ fn obey(node: &Node, sessions: &mut HashMap<u64, Session>, line: &str) -> Option
     match order.split_once('@').unwrap_or((order, "")) {
         ("address", _) => return node.engine.local_addr().map(|address| address.to_string()),
         ("send", _) => drop(sessions.insert(id, node.send(id, &numbers).into())),
+        ("push", _) => {
+            node.fill(id, &numbers);
+            let tx = node.cache.send_later(id).start_on(&node.queue).unwrap();
+            tx.push(numbers, .., None).unwrap();
+            sessions.insert(id, tx.into());
+        }
         ("recv", from) => {
             sessions.insert(id, node.recv(id, from.parse().unwrap(), &numbers).into());
         }

@@ -18,27 +18,42 @@ const ROLE: &str = "KVFERRY_TEST_ROLE";
 ///
 /// It must be all that the test function does, since the function runs again in each child.
 pub fn isolated(test: impl FnOnce()) {
-    isolated_for(Duration::ZERO, test);
+    isolated_with(&[], test);
 }
 
 /// Like [`isolated`], for a test that means to take so long.
 pub fn isolated_for(time: Duration, test: impl FnOnce()) {
-    let Ok(role) = std::env::var(ROLE) else { return supervise(time + 5 * PATIENCE) };
-    // Where Yama restricts tracing, the `local` link needs this to read foreign memory.
-    let family = match role.as_str() {
-        "test" => Some(rustix::process::getpid()),
-        _ => rustix::process::getppid(),
-    };
-    let _ = rustix::process::set_ptracer(PTracer::ProcessID(family.unwrap()));
-    if role != "test" {
-        return peer::serve(&role);
-    }
+    in_own_process(&[], time, || leaves_nothing(test));
+}
+
+/// Like [`isolated`], with these variables set: for a test that suits one link or kind of memory.
+pub fn isolated_with(variables: &[(&str, &str)], test: impl FnOnce()) {
+    isolated_unchecked(variables, || leaves_nothing(test));
+}
+
+/// Like [`isolated_with`], for a test that is meant to leak.
+pub fn isolated_unchecked(variables: &[(&str, &str)], test: impl FnOnce()) {
+    in_own_process(variables, Duration::ZERO, test);
+}
+
+fn leaves_nothing(test: impl FnOnce()) {
     if TestMemory::chosen() == TestMemory::Cuda {
         drop(TestMemory::Cuda.allocate(1));
     }
     let before = Resources::now();
     test();
     before.assert_restored();
+}
+
+fn in_own_process(variables: &[(&str, &str)], time: Duration, test: impl FnOnce()) {
+    let Ok(role) = std::env::var(ROLE) else { return supervise(variables, time + 5 * PATIENCE) };
+    // Where Yama restricts tracing, the `local` link needs this to read foreign memory.
+    let family = match role.as_str() {
+        "test" => Some(rustix::process::getpid()),
+        _ => rustix::process::getppid(),
+    };
+    let _ = rustix::process::set_ptracer(PTracer::ProcessID(family.unwrap()));
+    if role == "test" { test() } else { peer::serve(&role) }
 }
 
 /// A command that runs the calling test again in `role`, and dies with the calling thread.
@@ -57,9 +72,10 @@ pub(super) fn is_isolated() -> bool {
     std::env::var_os(ROLE).is_some()
 }
 
-fn supervise(limit: Duration) {
+fn supervise(variables: &[(&str, &str)], limit: Duration) {
     let (mut reader, writer) = std::io::pipe().unwrap();
     let mut child = run_again("test")
+        .envs(variables.iter().copied())
         .stdin(Stdio::null())
         .stdout(writer.try_clone().unwrap())
         .stderr(writer)

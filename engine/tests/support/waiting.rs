@@ -10,6 +10,8 @@ use super::TestLink;
 pub const PATIENCE: Duration = Duration::from_secs(60);
 /// A clock that no test waits out.
 pub const FOR_EVER: Duration = Duration::from_secs(3600);
+/// A clock that a test waits out, and that must not run out earlier on a loaded machine.
+pub const SHORT: Duration = Duration::from_secs(3);
 /// How long to watch for something that must not happen. Load can't make such a check fail.
 pub const GLANCE: Duration = Duration::from_millis(100);
 
