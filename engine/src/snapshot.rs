@@ -19,6 +19,8 @@ pub struct Snapshot {
     pub peers: Vec<PeerSnapshot>,
     /// Receivers' requests for sends that have not started here.
     pub waiting_requests: usize,
+    /// The ids that those requests ask for, each once.
+    pub requested_ids: Vec<TransferId>,
     /// Blocks of failed receives that reads may still write to.
     pub quarantined_blocks: usize,
     /// Blocks that must never be reused, since the engine was built.
@@ -69,6 +71,7 @@ impl fmt::Display for Snapshot {
             sessions,
             peers,
             waiting_requests,
+            requested_ids,
             quarantined_blocks,
             leaked_blocks,
             last_refusal,
@@ -80,6 +83,9 @@ impl fmt::Display for Snapshot {
         )?;
         for SessionSnapshot { id, direction, phase, age, waiting_for } in sessions {
             writeln!(f, "{direction} {id}: {phase:?} at {age:.1?}, waiting for {waiting_for}")?;
+        }
+        for id in requested_ids {
+            writeln!(f, "send {id}: requested, but not started here")?;
         }
         for peer in peers {
             let (verb, state) = (

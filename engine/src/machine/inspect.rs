@@ -37,6 +37,7 @@ impl Machine {
             sessions: sends.chain(recvs).chain(quarantined).collect(),
             peers: self.peer_snapshots(),
             waiting_requests: self.waiting_count,
+            requested_ids: self.waiting.keys().cloned().collect(),
             quarantined_blocks: self.quarantine.values().map(|held| held.blocks).sum(),
             leaked_blocks: self.leaked_blocks.values().sum(),
             last_refusal: self.last_refusal.clone(),
