@@ -1,0 +1,79 @@
+//! The `kvferry-bench` command. `docs/bench.md` is its reference.
+
+mod child;
+mod content;
+mod flags;
+mod memory;
+mod progress;
+mod report;
+mod samples;
+mod throughput;
+mod units;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+const ENVIRONMENT: &str = "\
+Environment:
+  KVFERRY_SECRET  The secret that both sides prove; needed to serve beyond loopback
+  KVFERRY_LOG     What the library logs to stderr: off, error, warn, info, debug or trace";
+
+/// Measures kvferry's speed, shows its aborts under faults, and diagnoses a host.
+#[derive(Debug, Parser)]
+#[command(version, after_help = ENVIRONMENT)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Print one JSON object instead of a table
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+
+    /// Play the other side of the same command line, as the child process.
+    #[arg(long, global = true, hide = true)]
+    as_child: bool,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Measure throughput and latency between two processes on this host
+    Run(throughput::Flags),
+    /// Offer blocks to any number of `pull`s, until stopped
+    #[command(after_help = ENVIRONMENT)]
+    Serve(throughput::ServeFlags),
+    /// Measure throughput and latency from a `serve`
+    #[command(after_help = ENVIRONMENT)]
+    Pull(throughput::PullFlags),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let Err(error) = execute(&cli) else { return ExitCode::SUCCESS };
+    let who = if cli.as_child { " in the child process" } else { "" };
+    let _ = writeln!(std::io::stderr(), "error{who}: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn execute(cli: &Cli) -> Result<()> {
+    start_logging(LevelFilter::WARN)?;
+    let report = match &cli.command {
+        Command::Run(flags) if cli.as_child => return throughput::serve_parent(flags),
+        Command::Run(flags) => throughput::run(flags),
+        Command::Serve(flags) => return throughput::serve(flags, cli.json),
+        Command::Pull(flags) => throughput::pull(flags),
+    };
+    report?.conclude(cli.json)
+}
+
+fn start_logging(default: LevelFilter) -> Result<()> {
+    let level = match std::env::var("KVFERRY_LOG") {
+        Ok(level) => level.parse().with_context(|| format!("KVFERRY_LOG is {level:?}"))?,
+        Err(_) => default,
+    };
+    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).init();
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! `run`, and its halves `serve` and `pull`.
+
+mod order;
+mod pull;
+mod serve;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+
+pub use self::pull::Puller;
+pub use self::serve::Server;
+use crate::child::Child;
+use crate::flags::{self, EngineFlags, PoolFlags};
+use crate::progress::Progress;
+use crate::report::{Report, print_line};
+use crate::units::{parse_count, parse_seconds};
+
+#[derive(Clone, Debug, Args)]
+pub struct Flags {
+    /// Blocks in one request
+    #[arg(long, value_name = "N", value_parser = parse_count, default_value_t = 2048)]
+    pub blocks: usize,
+
+    /// Requests in flight at a time
+    #[arg(long, value_name = "N", value_parser = parse_count, default_value_t = 1)]
+    pub inflight: usize,
+
+    /// How long to measure, after the warm-up
+    #[arg(long, value_name = "S", value_parser = parse_seconds, default_value = "3")]
+    pub seconds: Duration,
+
+    #[command(flatten)]
+    pub pool: PoolFlags,
+
+    #[command(flatten)]
+    pub engine: EngineFlags,
+
+    /// Damage one byte of each source block, to show that verification fails.
+    #[arg(long, hide = true)]
+    pub sabotage: bool,
+}
+
+#[derive(Debug, Args)]
+#[command(mut_arg("blocks", ignored), mut_arg("inflight", ignored), mut_arg("seconds", ignored))]
+pub struct ServeFlags {
+    /// The address to listen on, such as 0.0.0.0:7400; port 0 picks a free one
+    #[arg(long, value_name = "ADDR")]
+    listen: String,
+
+    /// Listen beyond loopback without KVFERRY_SECRET
+    #[arg(long)]
+    insecure_without_secret: bool,
+
+    #[command(flatten)]
+    common: Flags,
+}
+
+/// Each pull says this for itself. `serve` accepts it, so that both can take the same flags.
+fn ignored(flag: clap::Arg) -> clap::Arg {
+    flag.hide(true)
+}
+
+#[derive(Debug, Args)]
+pub struct PullFlags {
+    /// The address of a `serve`, as host:port
+    #[arg(long, value_name = "ADDR")]
+    from: String,
+
+    #[command(flatten)]
+    common: Flags,
+}
+
+pub fn run(flags: &Flags) -> Result<Report> {
+    let progress = Progress::new("setting up");
+    let engine = flags.engine.receiver()?;
+    Puller::check(flags)?;
+    let mut child = Child::spawn()?;
+    let cache = flags.pool.allocate(&engine)?;
+    let address = child.hear()?;
+    Puller::connect(engine, cache, &address, flags)
+        .and_then(|puller| puller.measure(&progress))
+        .map_err(|error| child.explain(error))
+}
+
+pub fn serve_parent(flags: &Flags) -> Result<()> {
+    let (engine, address) = flags.engine.sender()?;
+    let server = Server::new(engine, flags)?;
+    print_line(&address)?;
+    server.serve()
+}
+
+pub fn serve(flags: &ServeFlags, json: bool) -> Result<()> {
+    let mut builder = flags.common.engine.builder().listen(&flags.listen);
+    if flags.insecure_without_secret {
+        builder = builder.insecure_without_secret();
+    }
+    let engine = builder.build().map_err(|error| {
+        if flags::secret().is_none() && error.to_string().contains("secret") {
+            anyhow::Error::new(error)
+                .context("set KVFERRY_SECRET on both hosts, or pass --insecure-without-secret")
+        } else {
+            error.into()
+        }
+    })?;
+    let address = flags::address_of(&engine)?;
+    let server = Server::new(engine, &flags.common)?;
+    let mut report = Report::default();
+    report.text("listening", "listening on", &address);
+    report.conclude(json)?;
+    server.serve()
+}
+
+pub fn pull(PullFlags { from, common: flags }: &PullFlags) -> Result<Report> {
+    let progress = Progress::new("setting up");
+    let engine = flags.engine.receiver()?;
+    Puller::check(flags)?;
+    let cache = flags.pool.allocate(&engine)?;
+    progress.show(0.0, format!("calling {from}"));
+    Puller::connect(engine, cache, from, flags)?.measure(&progress)
+}
