@@ -65,10 +65,11 @@ impl BlockPool {
     /// Takes `count` blocks, without waiting.
     ///
     /// # Errors
-    /// [`Exhausted`](ErrorKind::Exhausted) if fewer are available, or if the cache is closed.
+    /// [`Exhausted`](ErrorKind::Exhausted) if fewer are available, and
+    /// [`Closed`](ErrorKind::Closed) once the cache is.
     pub fn allocate(&self, count: usize) -> Result<Allocation> {
         let mut lists = lock(&self.0.lists);
-        if lists.free.len() < count {
+        if lists.free.len() < count || self.0.cache.card().is_closed() {
             self.reclaim(&mut lists)?;
         }
         let (free, held) = (lists.free.len(), lists.returned.len());

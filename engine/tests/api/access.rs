@@ -117,4 +117,7 @@ fn a_pool_hands_out_no_block_that_an_allocation_or_a_transfer_holds() {
     assert!(pool.allocate(4).unwrap().iter().all(|block| lent_ids.contains(block)));
     drop((kept, rest));
     assert_eq!(pool.available(), 8);
+
+    decode.cache.close(PATIENCE).unwrap();
+    assert_eq!((pool.available(), pool.allocate(1).unwrap_err().kind()), (0, ErrorKind::Closed));
 }
