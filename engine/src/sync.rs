@@ -1,7 +1,7 @@
 //! Synchronization types: loom's when it checks the models, std's otherwise.
 
-use std::sync::PoisonError;
-use std::time::Instant;
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
 
 #[cfg(loom)]
 pub(crate) use loom::sync::{Condvar, Mutex, MutexGuard, RwLock, atomic};
@@ -25,5 +25,35 @@ pub(crate) fn wait<'a, T>(
         Some(left) => {
             (condition.wait_timeout(guard, left).unwrap_or_else(PoisonError::into_inner).0, true)
         }
+    }
+}
+
+/// Something that happens once. Any number of threads may wait for it, each with its own timeout.
+pub(crate) struct Milestone(Arc<(Mutex<bool>, Condvar)>);
+
+/// Its milestone is reached when it is dropped.
+pub(crate) struct Marker(Milestone);
+
+impl Milestone {
+    pub(crate) fn new() -> (Marker, Self) {
+        let shared = Arc::new((Mutex::new(false), Condvar::new()));
+        (Marker(Self(shared.clone())), Self(shared))
+    }
+
+    pub(crate) fn is_reached_within(&self, timeout: Duration) -> bool {
+        let (deadline, mut in_time) = (Instant::now().checked_add(timeout), true);
+        let mut reached = lock(&self.0.0);
+        while !*reached && in_time {
+            (reached, in_time) = wait(&self.0.1, reached, deadline);
+        }
+        *reached
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        let (reached, changed) = &*self.0.0;
+        *lock(reached) = true;
+        changed.notify_all();
     }
 }

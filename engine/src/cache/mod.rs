@@ -6,7 +6,6 @@ mod handed;
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, PoisonError, Weak};
 use std::time::Duration;
 
@@ -25,7 +24,7 @@ use crate::layout::{Blocks, Extent, Geometry, Layout};
 use crate::session::cell::Cell;
 use crate::session::{RecvBuilder, SendBuilder};
 use crate::sync::atomic::{AtomicBool, Ordering};
-use crate::sync::{Mutex, RwLock, lock};
+use crate::sync::{Milestone, RwLock};
 
 /// One worker's KV cache: a [`Layout`] over registered memory. Clones share it.
 ///
@@ -42,8 +41,7 @@ pub(crate) struct Shared {
     gpu_path: Option<(GpuPath, String)>,
     /// Accessors hold it shared, and whoever takes a lease exclusively, so the two never overlap.
     open: RwLock<Option<Open>>,
-    /// Its sender is dropped when the memory has been freed.
-    freed: Mutex<mpsc::Receiver<()>>,
+    freed: Milestone,
     engine: Engine,
 }
 
@@ -72,7 +70,7 @@ impl Cache {
         let geometry =
             Arc::new(layout.validate(&regions.iter().map(Memory::len).collect::<Vec<_>>())?);
         let pool = engine.transport().register(regions, geometry.slots())?;
-        let (witness, freed) = mpsc::channel();
+        let (witness, freed) = Milestone::new();
         pool.keep_until_freed(witness);
         let mut encoded = Vec::new();
         geometry.encode(&mut encoded);
@@ -87,7 +85,7 @@ impl Cache {
             card: Arc::new(card),
             gpu_path: pool.gpu_path().map(|(path, reason)| (path, reason.into())),
             open: RwLock::new(Some(Open { pool, handed: Handed::default() })),
-            freed: Mutex::new(freed),
+            freed,
             engine: engine.clone(),
         })))
     }
@@ -201,7 +199,7 @@ impl Shared {
     }
 
     pub(crate) fn wait_until_freed(&self, timeout: Duration) -> Result<()> {
-        if lock(&self.freed).recv_timeout(timeout) == Err(RecvTimeoutError::Disconnected) {
+        if self.freed.is_reached_within(timeout) {
             return Ok(());
         }
         let holders = self.engine.hub().run(|machine| machine.holders_of(self.card.pool));

@@ -11,7 +11,7 @@ mod worker;
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -28,7 +28,7 @@ use crate::gate::Latch;
 use crate::hub::{Afterwards, Driver, Hub, Nudge};
 use crate::machine::{Command, ConnectionId};
 use crate::settings::Settings;
-use crate::sync::{Mutex, lock};
+use crate::sync::{Milestone, Mutex, lock};
 use crate::wire::handshake::Secret;
 
 pub(crate) struct Setup {
@@ -56,8 +56,9 @@ struct Runtime {
     resolvers: Crew,
     lane_makers: Crew,
     reapers: Arc<Crew>,
-    /// The control thread drops its sender last of all.
-    finished: Mutex<(mpsc::Receiver<()>, Option<JoinHandle<()>>)>,
+    /// The control thread reaches it last of all.
+    finished: Milestone,
+    control_thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 pub(crate) fn start(setup: Setup) -> Result<Engine> {
@@ -75,7 +76,7 @@ pub(crate) fn start(setup: Setup) -> Result<Engine> {
     )?;
     let poll = mio::Poll::new()
         .map_err(|cause| Error::os(ErrorKind::Unavailable, "create an epoll", cause))?;
-    let (finishing, finished) = mpsc::channel();
+    let (finishing, finished) = Milestone::new();
     let runtime = Arc::new(Runtime {
         transport: transport.clone(),
         secret,
@@ -89,7 +90,8 @@ pub(crate) fn start(setup: Setup) -> Result<Engine> {
         resolvers: Crew::start("kvferry-names", 2, 4096)?,
         lane_makers: Crew::start("kvferry-lanes", 2, 1 << 16)?,
         reapers,
-        finished: Mutex::new((finished, None)),
+        finished,
+        control_thread: Mutex::new(None),
     });
     let hub = Hub::new(settings, runtime.clone());
     // If anything fails from here on, dropping `control` stops the workers that have started.
@@ -102,7 +104,7 @@ pub(crate) fn start(setup: Setup) -> Result<Engine> {
         control.run();
         drop(finishing);
     })?;
-    lock(&runtime.finished).1 = Some(thread);
+    *lock(&runtime.control_thread) = Some(thread);
     Ok(Engine::new(hub, transport, local_addr))
 }
 
@@ -169,9 +171,8 @@ impl Driver for Runtime {
         if IS_OURS.get() {
             return false;
         }
-        let mut finished = lock(&self.finished);
-        let stopped = finished.0.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Disconnected);
-        if let Some(thread) = finished.1.take_if(|_| stopped) {
+        let stopped = self.finished.is_reached_within(timeout);
+        if let Some(thread) = lock(&self.control_thread).take_if(|_| stopped) {
             let _ = thread.join();
         }
         stopped

@@ -1,7 +1,8 @@
 //! Closing caches and shutting engines down.
 
 use std::sync::{Mutex, mpsc};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use kvferry::{ErrorKind, Layout, Phase};
 
@@ -137,4 +138,26 @@ fn a_destructor_that_blocks_holds_up_only_the_close() {
     end.send(()).unwrap();
     cache.close(PATIENCE).unwrap();
     settle(&prefill, &decode);
+}
+
+#[test]
+fn a_close_or_shutdown_keeps_its_timeout_beside_a_more_patient_one() {
+    let engine = builder(Side::Decode).build().unwrap();
+    let ((began, has_begun), (end, may_end)) = (mpsc::channel(), mpsc::channel());
+    let memory = TestMemory::chosen().lend(4096, Blocking { began, may_end: may_end.into() });
+    let cache = engine.register(Layout::opaque(1, 4096), [memory]).unwrap();
+    thread::scope(|scope| {
+        let closing = scope.spawn(|| cache.close(2 * PATIENCE));
+        has_begun.recv_timeout(PATIENCE).unwrap();
+        let stopping = scope.spawn(|| engine.shutdown(2 * PATIENCE));
+        thread::sleep(GLANCE);
+
+        let began = Instant::now();
+        for hasty in [cache.close(Duration::ZERO), engine.shutdown(Duration::ZERO)] {
+            assert_eq!(hasty.unwrap_err().kind(), ErrorKind::StillInUse);
+        }
+        assert!(began.elapsed() < PATIENCE / 2);
+        end.send(()).unwrap();
+        [closing, stopping].into_iter().for_each(|patient| patient.join().unwrap().unwrap());
+    });
 }
