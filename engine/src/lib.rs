@@ -88,6 +88,6 @@ pub use wire::conversation as codec;
 
 /// Compiles and runs the examples in the README and the embedding guide.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/embedding.md")]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/embedding.md")]
 struct Manual;

@@ -25,7 +25,7 @@ use crate::error::{Error, Result};
 
 /// Runs the manual's recipes as tests.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/layouts.md")]
+#[doc = include_str!("../../docs/layouts.md")]
 struct Recipes;
 
 /// How one worker's KV cache lies in its regions of memory.

@@ -214,7 +214,7 @@ fn soak_leaves_memory_descriptors_and_threads_flat() {
             samples[samples.len() - 3..].iter().map(figure).min().unwrap().saturating_sub(early)
         };
         assert_eq!((growth(|it| it.descriptors), growth(|it| it.threads)), (0, 0));
-        assert!(growth(|it| it.heap_kib) <= 256, "the heap grows");
+        assert!(growth(|it| it.heap_kib) <= 64, "the heap grows");
         assert!(growth(|it| it.resident_kib) <= 8 << 10, "resident memory grows");
     });
 }
