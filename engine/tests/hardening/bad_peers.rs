@@ -195,7 +195,8 @@ fn a_breach_by_a_receiver_fails_only_its_own_sends() {
 fn a_breach_by_a_sender_never_becomes_a_success() {
     let (prefill, decode) = trusting_pair();
     let cache = cache_frame(&prefill);
-    let breaches: [(fn(u64) -> Frame, _); 4] = [
+    type Breach = fn(u64) -> Frame;
+    let breaches: [(Breach, _); 4] = [
         (|session| Frame::new(raw::COMMIT).u64(session), "committed before we were done"),
         (|session| Frame::new(raw::ATTACH).u64(session).u64(0).u32(9), "unknown cache"),
         (|session| Frame::new(raw::SEAL).u64(session).u32(u32::MAX), "1048576 are allowed"),
