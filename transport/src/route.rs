@@ -28,8 +28,8 @@ pub struct Route {
     pub reason: String,
     /// The rails to stripe over; at least one.
     pub rails: Vec<Rail>,
-    /// How many lanes on each rail and port suit the link.
-    pub lanes_per_port: usize,
+    /// The fewest lanes that keep one rail busy, however many ports share them.
+    pub lanes_per_rail: usize,
     /// The size of chunk that suits the link.
     pub chunk_bytes: usize,
     /// The bytes in flight that keep one lane busy.
@@ -170,12 +170,12 @@ impl Transport {
 
 impl Route {
     fn new(link: LinkKind, reason: String, rails: Vec<Rail>) -> Self {
-        let (lanes_per_port, chunk_bytes, window_bytes) = match link {
+        let (lanes_per_rail, chunk_bytes, window_bytes) = match link {
             LinkKind::Tcp => (1, Chunk::MAX_BYTES, 4 << 20),
             LinkKind::Local => (1, Chunk::MAX_BYTES, 4 << 20),
             // A queue pair has only some 16 reads under way, too few to fill a NIC with small pages.
             LinkKind::Rdma => (4, 512 << 10, 1 << 20),
         };
-        Self { link, reason, rails, lanes_per_port, chunk_bytes, window_bytes }
+        Self { link, reason, rails, lanes_per_rail, chunk_bytes, window_bytes }
     }
 }

@@ -187,6 +187,7 @@ impl Machine {
         if slot.state == SlotState::Up(flight.lane) {
             slot.bytes_in_flight -= flight.charge;
             if done {
+                route.longest_gap = (route.longest_gap * 63 / 64).max(self.now - slot.active_at);
                 (slot.active_at, slot.failures) = (self.now, 0);
             }
         }

@@ -24,6 +24,8 @@ pub(super) struct Route {
     pub(super) last_served: SessionNo,
     pub(super) progress_at: Instant,
     pub(super) last_error: Option<Error>,
+    /// The longest recent wait of a busy lane for a completion.
+    pub(super) longest_gap: Duration,
 }
 
 /// A place for one lane, which a fresh lane takes when it closes.
@@ -42,6 +44,7 @@ pub(super) struct Slot {
 pub(super) enum SlotState {
     Down { retry_at: Instant },
     Opening(LaneId),
+    Probing(LaneId),
     Up(LaneId),
 }
 
@@ -60,6 +63,23 @@ enum Purpose {
 impl Route {
     fn is_busy(&self) -> bool {
         !self.queue.is_empty() || self.slots.iter().any(|slot| slot.bytes_in_flight > 0)
+    }
+
+    /// A rail opens one lane first, and more as those come up. Set-up is costly, so starting all
+    /// lanes of many peers at once would make each of them late.
+    fn may_open(&self, rail: usize) -> bool {
+        let credit = |slot: &Slot| match slot.state {
+            SlotState::Up(_) => 1,
+            SlotState::Opening(_) | SlotState::Probing(_) => -1,
+            SlotState::Down { .. } => 0,
+        };
+        self.slots.iter().filter(|slot| slot.rail == rail).map(credit).sum::<i32>() >= 0
+    }
+
+    /// How long a lane may be silent. It grows with each loss and with the gaps that were seen, so
+    /// that a link that is merely slow gets through.
+    fn patience(&self, slot: &Slot, timeout: Duration) -> Duration {
+        (timeout * (1 << slot.failures.min(3))).max(self.longest_gap * 4).min(timeout * 8)
     }
 }
 
@@ -93,6 +113,7 @@ impl Machine {
             last_served: 0,
             progress_at: self.now,
             last_error: None,
+            longest_gap: Duration::ZERO,
         };
         self.routes.insert(id, route);
         Some(id)
@@ -115,8 +136,8 @@ impl Machine {
         let (peer, workers, failed) = (route.peer, self.settings.workers, choice.is_err());
         if let Ok(choice) = &choice {
             let rails = choice.rails.len();
-            let lanes =
-                rails * self.settings.lanes.unwrap_or(workers * choice.lanes_per_port).max(1);
+            let per_rail = choice.lanes_per_rail.max(1).next_multiple_of(workers);
+            let lanes = rails * self.settings.lanes.unwrap_or(per_rail);
             // Each rail gets every worker, and each peer starts at another, to spread small transfers.
             let slot = |index: usize| Slot {
                 rail: index % rails,
@@ -140,7 +161,7 @@ impl Machine {
             }));
         }
         route.choice = Some(choice);
-        (0..route.slots.len()).for_each(|slot| self.open_lane(id, slot));
+        self.tend_route(id);
         self.sessions_of(peer).into_iter().for_each(|session| self.reconsider(session));
         if failed {
             // Its sessions have ended. The cause may pass, so the next one asks again.
@@ -160,7 +181,9 @@ impl Machine {
         self.timers.cancel(Timer::Route(id));
         self.peers.entry(route.peer).and_modify(|peer| peer.routes.retain(|_, known| *known != id));
         for slot in route.slots {
-            if let SlotState::Opening(lane) | SlotState::Up(lane) = slot.state {
+            if let SlotState::Opening(lane) | SlotState::Probing(lane) | SlotState::Up(lane) =
+                slot.state
+            {
                 self.retire_lane(lane);
             }
         }
@@ -183,7 +206,7 @@ impl Machine {
             LaneRequest { lane, worker, connection: *connection, owner: welcome.owner, rail };
         self.lanes
             .insert(lane, LaneUse { worker, purpose: Purpose::Read { route: id, slot: index } });
-        self.timers.arm(Timer::Route(id), self.now + self.settings.lane_timeout);
+        self.timers.arm(Timer::Route(id), self.now + self.settings.peer_timeout);
         self.command(Command::OpenLane(request));
     }
 
@@ -227,9 +250,14 @@ impl Machine {
         match self.lanes.get(&lane).map(|used| used.purpose) {
             None => self.order(worker, Order::Fence(lane)),
             Some(Purpose::Serve(_)) => {}
-            Some(Purpose::Read { route, .. }) => {
-                let peer = self.routes.get(&route).and_then(|route| self.peers.get(&route.peer));
-                if let Some(Contact::Up(_, welcome)) = peer.map(|peer| &peer.contact) {
+            Some(Purpose::Read { route: id, slot }) => {
+                let Some(route) = self.routes.get_mut(&id) else { return };
+                let slot = &mut route.slots[slot];
+                (slot.state, slot.active_at) = (SlotState::Probing(lane), self.now);
+                self.routes_to_pump.insert(id);
+                if let Some(Contact::Up(_, welcome)) =
+                    self.peers.get(&route.peer).map(|peer| &peer.contact)
+                {
                     // Lanes and chunks draw their ids from one counter, so a probe can share its lane's.
                     self.order(
                         worker,
@@ -283,7 +311,7 @@ impl Machine {
         };
         let Some(route) = self.routes.get_mut(&id) else { return };
         let slot = &mut route.slots[index];
-        let never_opened = slot.state == SlotState::Opening(lane);
+        let never_opened = slot.state != SlotState::Up(lane);
         let pause = if slot.failures == 0 {
             Duration::ZERO
         } else {
@@ -292,7 +320,7 @@ impl Machine {
         (slot.state, slot.bytes_in_flight) = (SlotState::Down { retry_at: self.now + pause }, 0);
         slot.failures = slot.failures.saturating_add(1);
         route.last_error = Some(cause.clone());
-        self.timers.arm(Timer::Route(id), self.now + pause);
+        self.routes_to_pump.insert(id);
         // A network fault may heal before the stall clock runs out. A refusal won't, so say it now.
         let is_refusal = !matches!(
             cause.kind(),
@@ -317,11 +345,18 @@ impl Machine {
         for index in 0..self.routes.get(&id).map_or(0, |route| route.slots.len()) {
             let Some(route) = self.routes.get(&id) else { return };
             let slot = &route.slots[index];
-            // Patience grows with each loss, so that a link that is merely slow gets through.
-            let patience = self.settings.lane_timeout * (1 << slot.failures.min(3));
+            let patience = route.patience(slot, self.settings.lane_timeout);
             let (due, lane) = match slot.state {
-                SlotState::Down { retry_at } if route.is_busy() => (retry_at, None),
-                SlotState::Opening(lane) => (slot.active_at + patience * 2, Some(lane)),
+                SlotState::Down { retry_at }
+                    if (slot.failures == 0 || route.is_busy()) && route.may_open(slot.rail) =>
+                {
+                    (retry_at, None)
+                }
+                // Much of this time may pass in our own queue for set-up, so it is not the lane's fault.
+                SlotState::Opening(lane) => {
+                    (slot.active_at + self.settings.peer_timeout, Some(lane))
+                }
+                SlotState::Probing(lane) => (slot.active_at + patience, Some(lane)),
                 SlotState::Up(lane) if slot.bytes_in_flight > 0 => {
                     (slot.active_at + patience, Some(lane))
                 }
@@ -331,8 +366,12 @@ impl Machine {
                 _ if due > self.now => next.add(due, ()),
                 None => self.open_lane(id, index),
                 Some(lane) => {
+                    let fault = match slot.state {
+                        SlotState::Opening(_) => "was not set up within",
+                        _ => "was silent for",
+                    };
                     let message = format!(
-                        "a lane to {} was silent for {:?}",
+                        "a lane to {} {fault} {:?}",
                         self.address_of(route.peer),
                         due - slot.active_at
                     );
@@ -343,3 +382,6 @@ impl Machine {
         self.timers.arm(Timer::Route(id), next.0.map(|(at, ())| at));
     }
 }
+
+#[cfg(test)]
+mod tests;
