@@ -56,6 +56,9 @@ mod plan;
 mod queue;
 mod session;
 mod settings;
+#[cfg(any(test, feature = "internals"))]
+#[doc(hidden)]
+pub mod sim;
 mod snapshot;
 mod status;
 mod sync;

@@ -3,10 +3,19 @@
 use crate::chunk::Run;
 use crate::direct::pieces::Cursor;
 use crate::error::Result;
+use crate::memory::Memory;
 use crate::rdma::Keys;
 use crate::rdma::requests::{MAX_CHAIN, Requests, Sides};
 use crate::route::card::Card;
 use crate::setup::message::{Answer, Request};
+
+/// Zeroed memory from the heap, which takes no system call, for a simulation's many tiny pools.
+pub fn heap_memory(len: usize) -> Result<Memory> {
+    let mut bytes = vec![0; len];
+    let pointer = bytes.as_mut_ptr();
+    // SAFETY: moving a `Vec` leaves its buffer in place, and nothing else can reach it.
+    unsafe { Memory::from_host_pointer(pointer, len, bytes) }
+}
 
 /// Decodes a card, and acts on none of it.
 pub fn decode_card(bytes: &[u8]) -> Result<()> {

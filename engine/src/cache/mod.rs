@@ -150,6 +150,11 @@ impl Cache {
         &self.0.card
     }
 
+    #[cfg(any(test, feature = "internals"))]
+    pub(crate) fn pool(&self) -> Result<Pool> {
+        self.with_open(|open| Ok(open.pool.clone()))
+    }
+
     pub(crate) fn downgrade(&self) -> Weak<Shared> {
         Arc::downgrade(&self.0)
     }

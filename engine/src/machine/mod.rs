@@ -7,6 +7,8 @@ mod action;
 mod connections;
 mod inspect;
 mod lanes;
+#[cfg(any(test, feature = "internals"))]
+mod leftovers;
 mod peers;
 mod pull;
 mod readers;
