@@ -26,7 +26,7 @@ pub(super) struct Peer {
     pub(super) contact: Contact,
     pub(super) last_error: Option<Error>,
     failures: u32,
-    /// The undecided receives that name this peer.
+    /// The undecided receives that name this peer, and that it has not committed.
     pub(super) sessions: BTreeSet<SessionNo>,
     pub(super) declines: VecDeque<PendingDecline>,
     /// A layout that we can't read fails the sessions that use it, and no others.
@@ -266,6 +266,8 @@ impl Machine {
                 self.update_source(session, id, |source, now| source.seal(side_data, now));
             }
             Message::Commit { session } => {
+                // A commit is final, so nothing that befalls this peer concerns the session now.
+                peer.sessions.remove(&session);
                 self.update_source(session, id, |source, _| source.commit())
             }
             Message::Fail { sessions, cause } => {
