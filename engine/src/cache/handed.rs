@@ -1,10 +1,9 @@
 //! Which layers and tokens of leased blocks were handed over, so that the rest can still be written.
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 
 use crate::layout::{self, Extent, Geometry};
-use crate::session::cell::{Cell, State};
 
 /// Searched only for a write to a block that is being sent. Sessions end without touching it, so
 /// that an abort never waits for an accessor.
@@ -15,14 +14,15 @@ pub(super) struct Handed {
 }
 
 struct Entry {
-    session: Weak<Cell>,
+    /// Lives as long as the lease, so a hand-over that is refused leaves no trace.
+    witness: Weak<()>,
     extent: Extent,
     layers: Range<u32>,
 }
 
 impl Entry {
     fn is_live(&self) -> bool {
-        self.session.upgrade().is_some_and(|cell| !cell.read(State::is_decided))
+        self.witness.strong_count() > 0
     }
 
     fn covers(&self, geometry: &Geometry, layer: u32, page: &layout::Page) -> bool {
@@ -49,13 +49,13 @@ impl Entry {
 }
 
 impl Handed {
-    pub(super) fn note(&mut self, cell: &Arc<Cell>, extents: &[Extent], layers: &Range<u32>) {
+    pub(super) fn note(&mut self, witness: &Weak<()>, extents: &[Extent], layers: &Range<u32>) {
         if self.entries.len() >= self.prune_at {
             self.entries.retain(Entry::is_live);
             self.prune_at = 2 * self.entries.len() + 4;
         }
         let entry = |extent: &Extent| Entry {
-            session: Arc::downgrade(cell),
+            witness: witness.clone(),
             extent: extent.clone(),
             layers: layers.clone(),
         };

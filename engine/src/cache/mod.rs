@@ -21,7 +21,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::hub::Hub;
 use crate::id::TransferId;
 use crate::layout::{Blocks, Extent, Geometry, Layout};
-use crate::session::cell::Cell;
 use crate::session::{RecvBuilder, SendBuilder};
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{Milestone, RwLock};
@@ -159,17 +158,14 @@ impl Cache {
         Arc::downgrade(&self.0)
     }
 
-    pub(crate) fn lease_source(
-        &self,
-        cell: &Arc<Cell>,
-        extents: &[Extent],
-        layers: &Range<u32>,
-    ) -> Result<Lease> {
+    pub(crate) fn lease_source(&self, extents: &[Extent], layers: &Range<u32>) -> Result<Lease> {
         let slots = self.card().geometry.slots_of(extents);
         let mut open = self.0.open.write().unwrap_or_else(PoisonError::into_inner);
         let open = open.as_mut().ok_or_else(Error::cache_closed)?;
-        let lease = open.pool.lease(slots, Access::Shared, drop)?;
-        open.handed.note(cell, extents, layers);
+        let alive = Arc::new(());
+        let witness = Arc::downgrade(&alive);
+        let lease = open.pool.lease(slots, Access::Shared, move |_| drop(alive))?;
+        open.handed.note(&witness, extents, layers);
         Ok(lease)
     }
 

@@ -149,7 +149,7 @@ fn hand_over(
         )));
     }
     let extents = geometry.resolve(blocks)?;
-    let lease = session.cache().lease_source(session.cell(), &extents, &clipped)?;
+    let lease = session.cache().lease_source(&extents, &clipped)?;
     let split =
         |extent| geometry.split(Piece { extent, layers: clipped.clone() }, limits::OFFER_BLOCKS);
     Ok(HandOver {
