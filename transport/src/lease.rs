@@ -13,6 +13,7 @@ const LEAKED: u32 = u32::MAX - 1;
 
 /// Who may use leased slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Access {
     /// Any number of leases, all of which only read. For sources.
     Shared,
@@ -154,9 +155,15 @@ impl Lease {
         self.0.access
     }
 
-    /// Gives up this token without proof that its operation has stopped. An exclusive lease then
-    /// ends as [`Release::Leaked`], and the pool's memory is never freed.
+    /// Gives up this token without proof that its operation has stopped, for a simulated link.
+    #[cfg(feature = "internals")]
+    #[doc(hidden)]
     pub fn leak(self) {
+        self.mark_leaked();
+    }
+
+    /// Makes an exclusive lease end as [`Release::Leaked`], and keeps the pool's memory for good.
+    pub(crate) fn mark_leaked(&self) {
         if self.0.access == Access::Exclusive {
             self.0.leaked.store(true, Ordering::Release);
             self.0.pool.leak();

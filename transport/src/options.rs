@@ -20,7 +20,7 @@ pub struct Options {
     pub rdma_rails: Vec<RdmaRail>,
     /// Refuse to register GPU memory that would have to be staged.
     pub require_gpu_direct: bool,
-    /// Bytes of staging buffers for each port: half for receiving, half for sending.
+    /// Bytes of staging buffers for each port, at least 2 MiB: half to receive, half to send.
     pub staging_bytes: usize,
     /// Whether `tcp` tries io_uring before epoll.
     pub io_uring: bool,
@@ -44,6 +44,7 @@ impl Default for Options {
 
 impl Options {
     pub(crate) fn check(&self) -> Result<()> {
+        crate::staging::buffers_per_purpose(self.staging_bytes)?;
         let rails = self.tcp_rails.len().max(self.rdma_rails.len());
         if rails > MAX_RAILS {
             return Err(Error::invalid(format!(

@@ -41,6 +41,7 @@ pub(crate) struct Staging(Rc<Inner>);
 
 struct Inner {
     pool: Arc<Pool>,
+    buffers_per_purpose: usize,
     free: [Arc<Mutex<FreeList>>; 2],
     starved: [Cell<bool>; 2],
     copier: RefCell<Copier>,
@@ -56,22 +57,23 @@ struct FreeList {
     spare: Option<u32>,
 }
 
+/// How many buffers each purpose gets out of `bytes`.
+pub(crate) fn buffers_per_purpose(bytes: usize) -> Result<u32> {
+    let half = u32::try_from(bytes / BUFFER_BYTES / 2).ok();
+    half.filter(|half| (1..=1 << 16).contains(half)).ok_or_else(|| {
+        Error::invalid(format!("a port's staging takes 2 MiB to 128 GiB, not {bytes} bytes"))
+    })
+}
+
 impl Staging {
     pub(crate) fn new(transport: &Transport) -> Result<Self> {
-        let bytes = transport.0.options.staging_bytes;
-        let half = u32::try_from(bytes / BUFFER_BYTES / 2)
-            .ok()
-            .filter(|half| (1..=1 << 16).contains(half))
-            .ok_or_else(|| {
-                Error::invalid(format!(
-                    "a port's staging takes 2 MiB to 128 GiB, not {bytes} bytes"
-                ))
-            })?;
+        let half = buffers_per_purpose(transport.0.options.staging_bytes)?;
         let memory = Memory::host_on_demand((half as usize * 2 + 1) * BUFFER_BYTES)?;
         let pool = Arc::new(transport.register(vec![memory], half * 2 + 1)?);
         transport.0.pinning.add(&pool)?;
         Ok(Self(Rc::new(Inner {
             pool,
+            buffers_per_purpose: half as usize,
             free: [(0..half, None), (half..2 * half, Some(2 * half))].map(|(slots, spare)| {
                 Arc::new(Mutex::new(FreeList { slots: slots.rev().collect(), spare }))
             }),
@@ -80,6 +82,10 @@ impl Staging {
             copies_running: Cell::new(0),
             abandoned: RefCell::default(),
         })))
+    }
+
+    pub(crate) fn buffers_per_purpose(&self) -> usize {
+        self.0.buffers_per_purpose
     }
 
     /// Takes a buffer. If there is none, try again each turn; the port turns when one comes back.
@@ -223,7 +229,7 @@ impl Drop for Running {
             self.pool.leak();
             self.buffer.pool().leak();
             // Only what the copy writes is lost. What it reads just has to stay mapped.
-            self.destination.take().unwrap_or_else(|| self.buffer.clone()).leak();
+            self.destination.as_ref().unwrap_or(&self.buffer).mark_leaked();
         }
     }
 }

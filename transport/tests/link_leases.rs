@@ -4,6 +4,7 @@ mod support;
 
 use kvferry_transport::{
     Access, Chunk, ChunkId, Error, ErrorKind, Lease, LinkKind, PoolId, Release, Run, SlotState,
+    Transport,
 };
 use support::*;
 
@@ -89,4 +90,19 @@ fn a_chunk_that_breaks_a_rule_is_refused_and_gives_its_token_back() {
         assert_eq!(chunk.unwrap_err().kind(), ErrorKind::InvalidInput);
         assert_eq!(end.pool().slot_state(0), Some(SlotState::Free));
     }
+}
+
+#[test]
+fn a_lease_keeps_out_no_read_or_write() {
+    let end = end();
+    let _held = end.lease(0);
+    end.pool().write(0, 0, b"keys").unwrap();
+    assert_eq!(end.read(0, 0, 4), b"keys");
+}
+
+#[test]
+fn too_little_staging_is_refused_before_any_port_is_made() {
+    let mut options = options(LinkKind::Tcp);
+    options.staging_bytes = MIB as usize;
+    assert_eq!(Transport::new(options).unwrap_err().kind(), ErrorKind::InvalidInput);
 }

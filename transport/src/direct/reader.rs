@@ -12,7 +12,7 @@ use crate::link::Completion;
 /// The regions of a peer's pool; `None` for those that must be packed.
 pub(crate) type Regions<T> = Rc<[Option<T>]>;
 
-/// Chunks whose destination is quiet again, or has been given up.
+/// Chunks whose destination is quiet again, or has been marked as leaked.
 pub(crate) type Finished = Vec<(Chunk, Completion)>;
 
 /// Reads a peer's memory without its help: a queue pair, or a copier.

@@ -266,9 +266,6 @@ impl<R: Reader> Reading<R> {
 }
 
 fn complete(chunk: Chunk, completion: Completion, events: &mut Vec<LinkEvent>) {
-    if matches!(completion, Completion::Leaked(_)) {
-        chunk.destination.leak();
-    }
     events.push(LinkEvent::Completed(chunk.id, completion));
 }
 

@@ -8,8 +8,8 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use super::address::Keys;
-use super::connection::Connection;
 use super::device::WorkDone;
+use super::queue::SendQueue;
 use super::requests::{MAX_CHAIN, Requests, Sides};
 use crate::chunk::{Chunk, ChunkId, Run};
 use crate::direct::message::Reach;
@@ -40,8 +40,8 @@ impl Job {
     }
 }
 
-pub(crate) struct Requester {
-    connection: Connection,
+pub(crate) struct Requester<Q> {
+    queue: Q,
     /// Jobs that have requests on the queue pair, oldest first. Only the last may have more to post.
     started: VecDeque<Job>,
     unposted: VecDeque<Job>,
@@ -56,10 +56,10 @@ pub(crate) struct Requester {
     flush_due: Option<Instant>,
 }
 
-impl Requester {
-    pub(crate) fn new(connection: Connection) -> Self {
+impl<Q: SendQueue> Requester<Q> {
+    pub(crate) fn new(queue: Q) -> Self {
         Self {
-            connection,
+            queue,
             started: VecDeque::new(),
             unposted: VecDeque::new(),
             posted: 0,
@@ -73,12 +73,12 @@ impl Requester {
     }
 
     fn failure(&self, doing: &str, cause: std::io::Error) -> Error {
-        Error::os(ErrorKind::Device, format_args!("{doing} on {}", self.connection.nic.name), cause)
+        Error::os(ErrorKind::Device, format_args!("{doing} on {}", self.queue.device_name()), cause)
     }
 
     /// Posts one chain, if there is work and room. Returns whether it did.
     fn post(&mut self) -> Result<bool> {
-        let Connection { max_requests, max_entries, .. } = self.connection;
+        let (max_requests, max_entries) = self.queue.capacity();
         let chain_len = MAX_CHAIN.min(max_requests);
         // Waiting for room for a whole chain keeps completions and doorbells rare.
         if (self.posted - self.completed) as usize + chain_len > max_requests {
@@ -89,9 +89,8 @@ impl Requester {
             self.started.push_back(job);
         }
         let Some(job) = self.started.back_mut() else { return Ok(false) };
-        let keys = job.chunk.destination.pool().registration().rdma().on(&self.connection.nic);
-        let built = keys.and_then(|keys| {
-            let sides = Sides { source: &job.source, destination: &keys.local };
+        let built = self.queue.local_keys(job.chunk.destination.pool()).and_then(|keys| {
+            let sides = Sides { source: &job.source, destination: keys };
             self.chain.build(&job.chunk.runs, &mut job.cursor, sides, chain_len, max_entries)
         });
         if built.is_none() {
@@ -101,7 +100,7 @@ impl Requester {
         }
         // SAFETY: the entries lie in the job's checked destination, whose lease it keeps until the
         // request numbered `end - 1` has completed, and leaks otherwise.
-        let result = unsafe { self.connection.queue_pair.post(&self.chain, self.posted) };
+        let result = unsafe { self.queue.post(&self.chain, self.posted) };
         let accepted =
             result.as_ref().map_or_else(|(accepted, _)| *accepted, |()| self.chain.len());
         self.posted += accepted as u64;
@@ -116,7 +115,7 @@ impl Requester {
     fn collect(&mut self, finished: &mut Finished) -> Result<bool> {
         let mut done = std::mem::take(&mut self.done);
         done.clear();
-        let polled = self.connection.queue_pair.poll(&mut done);
+        let polled = self.queue.poll(&mut done);
         let mut result = polled.map_err(|cause| self.failure("poll completions", cause));
         for work in &done {
             let healthy = result.is_ok() && self.flush_due.is_none();
@@ -154,7 +153,7 @@ impl Requester {
             _ => (ErrorKind::Connection, "a READ failed"),
         };
         let WorkDone { status, vendor_error, .. } = work;
-        let name = &self.connection.nic.name;
+        let name = self.queue.device_name();
         let why = format!("{name}: {what} (status {status}, vendor error {vendor_error:#x})");
         let error = Error::new(kind, why);
         let culprit = self.started.iter_mut().find(|job| job.end > work.request);
@@ -164,7 +163,21 @@ impl Requester {
         error
     }
 
-    /// A turn after the stop: all jobs end together, once every request is accounted for.
+    fn start_flush(&mut self) {
+        // The return of this call proves nothing, and nor does its failure: only completions count.
+        if let Err(cause) = self.queue.set_error() {
+            tracing::warn!(device = self.queue.device_name(), %cause, "cannot stop a queue pair");
+        }
+        // Unsignalled requests that had succeeded already are not flushed, so one more must follow.
+        if self.loose_end {
+            // SAFETY: the marker has no entries.
+            let result = unsafe { self.queue.post(&Requests::marker(), self.posted) };
+            self.posted += u64::from(result.is_ok());
+        }
+    }
+
+    /// A turn after the stop: all jobs end together, once every request is accounted for or the
+    /// time is up.
     fn drain(&mut self, due: Instant, finished: &mut Finished) -> bool {
         let overdue = Instant::now() >= due;
         // A queue that cannot be polled gives no proof, which the limit covers.
@@ -172,11 +185,14 @@ impl Requester {
         if self.completed >= self.posted {
             finished.extend(self.started.drain(..).map(|job| finish(job, Completion::Interrupted)));
         } else if overdue {
-            let name = &self.connection.nic.name;
+            let name = self.queue.device_name();
             let why = format!("{name} did not flush a stopped queue pair within {FLUSH_LIMIT:?}");
             tracing::error!(why, "leaking the destinations of its reads");
-            let leaked = Completion::Leaked(Error::new(ErrorKind::Device, why));
-            finished.extend(self.started.drain(..).map(|job| (job.chunk, leaked.clone())));
+            let error = Error::new(ErrorKind::Device, why);
+            finished.extend(self.started.drain(..).map(|job| match job.end <= self.completed {
+                true => finish(job, Completion::Interrupted),
+                false => leak(job, error.clone()),
+            }));
         }
         self.started.is_empty()
     }
@@ -185,14 +201,18 @@ impl Requester {
 /// Ends a job whose requests are over. Even aborted writes must reach the GPU before its reuse.
 fn finish(job: Job, usual: Completion) -> (Chunk, Completion) {
     let pool = job.chunk.destination.pool();
-    let completion = match pool.registration().flush_rdma_writes(pool.regions()) {
-        Ok(()) => job.fate.unwrap_or(usual),
-        Err(error) => Completion::Leaked(error),
-    };
-    (job.chunk, completion)
+    match pool.registration().flush_rdma_writes(pool.regions()) {
+        Ok(()) => (job.chunk, job.fate.unwrap_or(usual)),
+        Err(error) => leak(job, error),
+    }
 }
 
-impl Reader for Requester {
+fn leak(job: Job, why: Error) -> (Chunk, Completion) {
+    job.chunk.destination.mark_leaked();
+    (job.chunk, Completion::Leaked(why))
+}
+
+impl<Q: SendQueue> Reader for Requester<Q> {
     type Region = Keys;
 
     fn open(&self, _len: u64, reach: Reach) -> Option<Keys> {
@@ -208,8 +228,8 @@ impl Reader for Requester {
 
     fn writes_in_place(&self, chunk: &Chunk) -> bool {
         let pool = chunk.destination.pool();
-        let Some(keys) = pool.registration().rdma().on(&self.connection.nic) else { return false };
-        let in_reach = |run: &Run| keys.local[run.destination.region as usize].is_some();
+        let Some(keys) = self.queue.local_keys(pool) else { return false };
+        let in_reach = |run: &Run| keys[run.destination.region as usize].is_some();
         (!pool.on_device() || chunk.runs.iter().all(in_reach))
             && !are_tiny(chunk.runs.iter().map(Run::destination_span), chunk.bytes)
     }
@@ -254,21 +274,11 @@ impl Reader for Requester {
 
     fn stop(&mut self, finished: &mut Finished) {
         finished.extend(self.unposted.drain(..).map(|job| (job.chunk, Completion::Interrupted)));
+        if self.completed < self.posted {
+            self.start_flush();
+        }
+        // Only now, as busy firmware can take longer than the limit to stop the queue pair.
         self.flush_due = Some(Instant::now() + FLUSH_LIMIT);
-        if self.completed >= self.posted {
-            return;
-        }
-        // The return of this call proves nothing, and nor does its failure: only completions count.
-        if let Err(cause) = self.connection.queue_pair.set_error() {
-            tracing::warn!(device = self.connection.nic.name, %cause, "cannot stop a queue pair");
-        }
-        // Unsignalled requests that had succeeded already are not flushed, so one more must follow.
-        if self.loose_end {
-            // SAFETY: the marker has no entries.
-            let result =
-                unsafe { self.connection.queue_pair.post(&Requests::marker(), self.posted) };
-            self.posted += u64::from(result.is_ok());
-        }
     }
 
     fn is_idle(&self) -> bool {
@@ -276,11 +286,11 @@ impl Reader for Requester {
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.connection.queue_pair.completion_fd()
+        self.queue.completion_fd()
     }
 
     fn wake(&mut self) {
-        self.connection.queue_pair.acknowledge();
+        self.queue.acknowledge();
         self.armed = false;
     }
 
@@ -288,7 +298,7 @@ impl Reader for Requester {
         if self.is_idle() {
             return None;
         }
-        if !self.armed && self.connection.queue_pair.arm().is_ok() {
+        if !self.armed && self.queue.arm().is_ok() {
             self.armed = true;
             // A completion from before the arming raises no event, so look once more.
             return Some(Instant::now());
@@ -297,9 +307,12 @@ impl Reader for Requester {
     }
 }
 
-impl Drop for Requester {
+impl<Q> Drop for Requester<Q> {
     fn drop(&mut self) {
         // Only an unwinding panic leaves any.
-        self.started.drain(..).for_each(|job| job.chunk.destination.leak());
+        self.started.iter().for_each(|job| job.chunk.destination.mark_leaked());
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -177,8 +177,9 @@ impl Reader {
 
     /// Ends every chunk, without proof that the receive in flight has stopped.
     pub(super) fn abandon(&mut self, why: &Error, events: &mut Vec<LinkEvent>) {
-        for chunk in self.awaited.drain(..self.exposed).filter_map(|awaited| awaited.chunk) {
-            chunk.destination.leak();
+        let exposed = self.awaited.range_mut(..self.exposed);
+        for chunk in exposed.filter_map(|awaited| awaited.chunk.take()) {
+            chunk.destination.mark_leaked();
             events.push(LinkEvent::Completed(chunk.id, Completion::Leaked(why.clone())));
         }
         self.interrupt_all(events);

@@ -3,6 +3,7 @@
 //! Each object holds its device, which fixes the order of destruction. A failure to destroy is
 //! logged, and the object is left behind.
 
+mod chain;
 mod queue_pair;
 
 use std::ffi::{CStr, c_char, c_int};
@@ -34,6 +35,12 @@ struct GidEntry {
     port: u32,
     kind: u32,
     interface: u32,
+}
+
+/// Room for the GIDs of all ports, but within the 64 KiB above which libibverbs refuses the query.
+/// A NIC in switchdev mode has hundreds of ports, and GIDs on few of them.
+fn gid_capacity(table_len: usize, ports: u8) -> usize {
+    (table_len * usize::from(ports)).min(usize::from(u16::MAX) / size_of::<GidEntry>())
 }
 
 unsafe extern "C" {
@@ -196,7 +203,7 @@ impl Device {
     }
 
     fn gids(&self, port: u8, table_len: usize) -> io::Result<Vec<Gid>> {
-        let mut entries = vec![GidEntry::default(); table_len * usize::from(self.limits.ports)];
+        let mut entries = vec![GidEntry::default(); gid_capacity(table_len, self.limits.ports)];
         // SAFETY: it writes no more than the given number of entries of the given size.
         let found = unsafe {
             let (start, size) = (entries.as_mut_ptr(), size_of::<GidEntry>());
@@ -318,5 +325,16 @@ impl Drop for MemoryRegion {
     fn drop(&mut self) {
         // SAFETY: the region is ours, and each READ into it kept its pool, and so the region, alive.
         log_if_failed("ibv_dereg_mr", unsafe { sys::ibv_dereg_mr(self.region.as_ptr()) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gid_query_fits_a_length_of_16_bits() {
+        assert_eq!(gid_capacity(255, 2), 510);
+        assert!(u16::try_from(gid_capacity(255, 255) * size_of::<GidEntry>()).is_ok());
     }
 }

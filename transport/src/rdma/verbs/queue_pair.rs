@@ -11,20 +11,16 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rdma_sys as sys;
 use sys::{ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 
+use super::chain::Chain;
 use super::{Device, check, created, log_if_failed, set_nonblocking};
 use crate::rdma::device::{Path, WorkDone};
-use crate::rdma::requests::{Entry, MAX_CHAIN, Requests};
+use crate::rdma::requests::{MAX_CHAIN, Requests};
 
 /// One attempt lasts 4.096 µs × 2^16 = 0.27 s, so six give up on a dead rail after 1.6 s.
 const TIMEOUT: u8 = 16;
 /// Never 7, which on Soft-RoCE means for ever.
 const RETRIES: u8 = 5;
 const POLL_BATCH: usize = 32;
-
-const _: () = assert!(
-    size_of::<Entry>() == size_of::<sys::ibv_sge>()
-        && align_of::<Entry>() == align_of::<sys::ibv_sge>()
-);
 
 struct Channel(NonNull<sys::ibv_comp_channel>);
 
@@ -60,8 +56,7 @@ pub(in crate::rdma) struct QueuePair {
     channel: Option<Channel>,
     _device: Arc<Device>,
     port: u8,
-    /// READs, of which `post` fills in only what varies.
-    chain: Vec<sys::ibv_send_wr>,
+    chain: Chain,
 }
 
 // SAFETY: libibverbs is thread-safe, and the chain's pointers are set anew for each post.
@@ -80,13 +75,7 @@ impl QueuePair {
         // SAFETY: the context is live.
         let channel = Channel(created(unsafe { sys::ibv_create_comp_channel(device.context()) })?);
         set_nonblocking(channel.fd())?;
-        let mut reader = Self::new(device, port, Some(channel), depth, entries)?;
-        reader.chain.resize_with(MAX_CHAIN, || sys::ibv_send_wr {
-            opcode: sys::ibv_wr_opcode::IBV_WR_RDMA_READ,
-            // SAFETY: it is made of integers and raw pointers.
-            ..unsafe { std::mem::zeroed() }
-        });
-        Ok(reader)
+        Self::new(device, port, Some(channel), depth, entries)
     }
 
     /// One that answers READs, and posts nothing.
@@ -124,14 +113,17 @@ impl QueuePair {
                     max_inline_data: 0,
                 },
                 qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+                // With all signalled, ConnectX hands a small READ to the CPU to copy into place,
+                // which crashes on GPU memory.
+                sq_sig_all: 0,
                 ..std::mem::zeroed()
             };
             (completions, created(sys::ibv_create_qp(device.domain.as_ptr(), &mut attributes))?)
         };
         let remote_read = sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
-        let access = if channel.is_some() { 0 } else { remote_read };
-        let _device = device.clone();
-        let mut this = Self { queue_pair, completions, channel, _device, port, chain: Vec::new() };
+        let (access, chain_len) = if channel.is_some() { (0, MAX_CHAIN) } else { (remote_read, 0) };
+        let (_device, chain) = (device.clone(), Chain::new(chain_len));
+        let mut this = Self { queue_pair, completions, channel, _device, port, chain };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         this.modify(State::IBV_QPS_INIT, mask, |attributes| {
             attributes.port_num = port;
@@ -205,50 +197,21 @@ impl QueuePair {
         })
     }
 
-    /// Starts the flush of every request.
     pub(in crate::rdma) fn set_error(&mut self) -> io::Result<()> {
         self.modify(State::IBV_QPS_ERR, Mask(0), |_| {})
     }
 
-    /// Posts a chain, numbered from `first`, with its last request signalled. A failure says how
-    /// many requests were accepted all the same.
-    ///
     /// # Safety
-    /// What the entries point to must stay registered and unused until their requests complete.
+    /// As for [`SendQueue::post`](crate::rdma::queue::SendQueue::post).
     pub(in crate::rdma) unsafe fn post(
         &mut self,
         requests: &Requests,
         first: u64,
     ) -> Result<(), (usize, io::Error)> {
-        let len = requests.len();
-        if !(1..=self.chain.len()).contains(&len) {
-            return Err((0, io::ErrorKind::InvalidInput.into()));
-        }
-        let chain = self.chain.as_mut_ptr();
-        let mut entries = requests.entries.as_ptr().cast::<sys::ibv_sge>().cast_mut();
-        for (index, request) in requests.requests.iter().enumerate() {
-            let is_last = index + 1 == len;
-            // SAFETY: the index is within the chain.
-            let work = unsafe { &mut *chain.add(index) };
-            work.wr_id = first + index as u64;
-            work.next = if is_last { null_mut() } else { chain.wrapping_add(index + 1) };
-            work.send_flags = if is_last { sys::ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
-            (work.sg_list, work.num_sge) = (entries, request.entries as c_int);
-            work.wr.rdma = sys::rdma_t { remote_addr: request.address, rkey: request.key };
-            entries = entries.wrapping_add(request.entries as usize);
-        }
-        let mut refused = null_mut();
-        // SAFETY: the provider only reads the chain and its entries, and copies them before it
-        // returns. The caller vouches for the memory that they name.
-        let code = unsafe { sys::ibv_post_send(self.queue_pair.as_ptr(), chain, &mut refused) };
-        check(code).map_err(|cause| {
-            // If the provider does not say where it stopped, any request may be running.
-            let accepted = (0..len).position(|index| chain.wrapping_add(index) == refused);
-            (accepted.unwrap_or(len), cause)
-        })
+        // SAFETY: the queue pair is live, and the caller vouches for the memory.
+        unsafe { self.chain.post(self.queue_pair.as_ptr(), requests, first) }
     }
 
-    /// Appends some of the completions that there are.
     pub(in crate::rdma) fn poll(&mut self, done: &mut Vec<WorkDone>) -> io::Result<()> {
         let mut batch = MaybeUninit::<[sys::ibv_wc; POLL_BATCH]>::uninit();
         let batch = batch.as_mut_ptr().cast::<sys::ibv_wc>();
@@ -268,7 +231,6 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Asks for one event on [`completion_fd`](Self::completion_fd), at the next completion.
     pub(in crate::rdma) fn arm(&mut self) -> io::Result<()> {
         // SAFETY: the queue is live.
         check(unsafe { sys::ibv_req_notify_cq(self.completions.0.as_ptr(), 0) })
@@ -278,7 +240,6 @@ impl QueuePair {
         self.channel.as_ref().map(Channel::fd)
     }
 
-    /// Reads and acknowledges the channel's events.
     pub(in crate::rdma) fn acknowledge(&mut self) {
         let Some(channel) = &self.channel else { return };
         let (mut queue, mut context) = (null_mut(), null_mut());
