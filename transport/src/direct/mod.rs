@@ -248,11 +248,13 @@ impl Backend for Direct {
         self.collect_readiness();
         let mut busy = false;
         for _ in 0..self.scheduled.len() {
-            let Some(key) = self.scheduled.pop_front() else { break };
+            // It stays listed during its turn, or a panic in a release would strand the lane.
+            let Some(&key) = self.scheduled.front() else { break };
             let lane_busy = self.lanes[key].end.turn(events).unwrap_or_else(|error| {
                 self.close(key, error, events);
                 true
             });
+            self.scheduled.pop_front();
             busy |= lane_busy;
             let entry = &mut self.lanes[key];
             if (lane_busy && entry.open) || !entry.end.is_idle() {

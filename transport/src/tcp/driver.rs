@@ -1,5 +1,6 @@
 //! What lanes ask of io_uring or epoll: operations that start, can be cancelled, and end once.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
@@ -37,7 +38,7 @@ pub(super) enum Outcome {
     Missed,
 }
 
-pub(super) type Outcomes = Vec<(Token, Outcome)>;
+pub(super) type Outcomes = VecDeque<(Token, Outcome)>;
 
 /// Moves bytes only inside [`turn`](Self::turn) and [`sleep`](Self::sleep).
 pub(super) trait Driver {

@@ -123,7 +123,7 @@ impl Driver for Epoll {
         for lane in self.runnable.drain(..) {
             for action in [Action::Send, Action::Receive, Action::Watch] {
                 if let Some(result) = self.sockets[lane as usize].attempt(action) {
-                    outcomes.push((Token { lane, action, pin: None }, Outcome::Ended(result)));
+                    outcomes.push_back((Token { lane, action, pin: None }, Outcome::Ended(result)));
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! A lane from its attachment until the kernel has let go of it, whichever end and driver.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::time::Instant;
 
 use super::driver::{Action, Driver, Outcome, Token};
@@ -117,14 +118,15 @@ impl Lane {
     }
 
     /// Leaks a closed lane's socket, and all the memory that its operations may still touch.
-    pub(super) fn abandon(mut self, why: &Error, events: &mut Vec<LinkEvent>) {
-        match &mut self.end {
+    pub(super) fn abandon(mut lane: ManuallyDrop<Self>, why: &Error, events: &mut Vec<LinkEvent>) {
+        match &mut lane.end {
             End::Reader(reader) => reader.abandon(why, events),
             End::Server(server) => server.discard(),
         }
-        if !self.is_finished() {
-            tracing::error!(lane = self.id.0, %why, "leaking a tcp lane and the memory it uses");
-            std::mem::forget(self);
+        if lane.is_finished() {
+            drop(ManuallyDrop::into_inner(lane));
+        } else {
+            tracing::error!(lane = lane.id.0, %why, "leaking a tcp lane and the memory it uses");
         }
     }
 }

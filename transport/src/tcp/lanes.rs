@@ -1,6 +1,7 @@
 //! The `tcp` lanes of one port.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::mem::ManuallyDrop;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -30,12 +31,12 @@ pub(super) struct Lanes {
     driver: Box<dyn Driver>,
     /// Why the driver is beyond use. Its outcomes would name lanes that are gone.
     driver_fault: Option<Error>,
-    /// Open lanes, and closed ones that the kernel is not through with.
-    lanes: Slab<Lane>,
+    /// Open lanes, and closed ones that the kernel is not through with. A panic must not drop them.
+    lanes: ManuallyDrop<Slab<Lane>>,
     /// The keys of the open ones.
     keys: HashMap<LaneId, usize>,
     /// The lanes to pump next. Others cost a turn nothing.
-    scheduled: Vec<usize>,
+    scheduled: VecDeque<usize>,
     buffers: BufferQueue,
     outcomes: Outcomes,
 }
@@ -46,17 +47,17 @@ impl Lanes {
             context,
             driver,
             driver_fault: None,
-            lanes: Slab::new(),
+            lanes: ManuallyDrop::default(),
             keys: HashMap::new(),
-            scheduled: Vec::new(),
+            scheduled: VecDeque::new(),
             buffers: BufferQueue::default(),
-            outcomes: Vec::new(),
+            outcomes: Outcomes::new(),
         }
     }
 
     fn schedule(&mut self, key: usize) {
         if !std::mem::replace(&mut self.lanes[key].scheduled, true) {
-            self.scheduled.push(key);
+            self.scheduled.push_back(key);
         }
     }
 
@@ -83,9 +84,9 @@ impl Lanes {
         if let Some(key) = first_in_queue {
             self.schedule(key as usize);
         }
-        let count = self.scheduled.len();
-        for index in 0..count {
-            let key = self.scheduled[index];
+        for _ in 0..self.scheduled.len() {
+            // It stays listed while chunks are dropped, or a panic in a release would strand it.
+            let Some(&key) = self.scheduled.front() else { break };
             let lane = &mut self.lanes[key];
             if !lane.closed
                 && let Err(why) = lane.pump(&mut *self.driver, &self.context, &mut self.buffers)
@@ -93,10 +94,11 @@ impl Lanes {
                 self.close(key, why, events);
             }
             let lane = &mut self.lanes[key];
-            lane.scheduled = false;
             if lane.closed {
                 lane.wind_down(events);
             }
+            lane.scheduled = false;
+            self.scheduled.pop_front();
             if lane.is_finished() {
                 self.driver.remove(key as u32, lane.socket.fd());
                 self.lanes.remove(key);
@@ -104,7 +106,6 @@ impl Lanes {
                 self.schedule(key);
             }
         }
-        self.scheduled.drain(..count);
         self.buffers.first() != first_in_queue
     }
 
@@ -113,9 +114,9 @@ impl Lanes {
         if self.replace_failed_driver().is_err() {
             return false;
         }
-        let mut outcomes = std::mem::take(&mut self.outcomes);
-        let result = self.driver.turn(&mut outcomes);
-        for (token, outcome) in outcomes.drain(..) {
+        let result = self.driver.turn(&mut self.outcomes);
+        // One at a time, so that a panic in a release loses no other operation's end.
+        while let Some((token, outcome)) = self.outcomes.pop_front() {
             let key = token.lane as usize;
             // Word of a missed cancel can outlive its lane.
             let Some(lane) = self.lanes.get_mut(key) else { continue };
@@ -124,7 +125,6 @@ impl Lanes {
             }
             self.schedule(key);
         }
-        self.outcomes = outcomes;
         result.unwrap_or_else(|cause| {
             let why = Error::os(ErrorKind::Device, "drive tcp lanes", cause);
             self.abandon_all(&why, events);
@@ -145,8 +145,9 @@ impl Lanes {
     fn abandon_all(&mut self, why: &Error, events: &mut Vec<LinkEvent>) {
         self.close_all(why, events);
         self.scheduled.clear();
-        for lane in self.lanes.drain() {
-            lane.abandon(why, events);
+        let lanes = std::mem::take(&mut *self.lanes).into_iter();
+        for lane in lanes.map(|(_, lane)| ManuallyDrop::new(lane)).collect::<Vec<_>>() {
+            Lane::abandon(lane, why, events);
         }
     }
 }

@@ -83,7 +83,7 @@ mod tests {
                 assert!(!driver.sleep(&others, Duration::from_millis(1)));
                 rustix::io::write(&bells[index], &1u64.to_ne_bytes()).unwrap();
                 if turn_first {
-                    driver.turn(&mut Vec::new()).unwrap();
+                    driver.turn(&mut Default::default()).unwrap();
                 }
                 let start = Instant::now();
                 assert_eq!(driver.sleep(&others, PATIENCE), index == 0);

@@ -46,7 +46,7 @@ impl Uring {
             ring,
             backlog: VecDeque::new(),
             polled: Vec::new(),
-            reaped: Vec::new(),
+            reaped: Outcomes::new(),
             fault: None,
         };
         // A seccomp profile may allow making a ring, and deny using it.
@@ -169,16 +169,16 @@ fn report(entry: &cqueue::Entry, outcomes: &mut Outcomes) {
     let (token, result) = (unpack(entry.user_data()), entry.result());
     if entry.user_data() & IS_CANCEL != 0 {
         if result < 0 {
-            outcomes.push((token, Outcome::Missed));
+            outcomes.push_back((token, Outcome::Missed));
         }
         return;
     }
     if !cqueue::notif(entry.flags()) {
         let moved = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result));
-        outcomes.push((token, Outcome::Ended(moved)));
+        outcomes.push_back((token, Outcome::Ended(moved)));
     }
     if token.pin.is_some() && !cqueue::more(entry.flags()) {
-        outcomes.push((token, Outcome::Unpinned));
+        outcomes.push_back((token, Outcome::Unpinned));
     }
 }
 
