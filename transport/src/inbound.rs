@@ -1,50 +1,113 @@
 //! Chunks that are received into a staging buffer, and copied to their destination from there.
+//!
+//! A frozen peer would keep its buffers for good. So when a lane has none and can get none, late
+//! chunks are recalled: cancelled on their lanes, and put back to wait, unseen by the caller.
 
 use std::collections::{HashMap, VecDeque};
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use crate::chunk::{Chunk, ChunkId, Place, Run};
+use crate::error::{Error, ErrorKind};
 use crate::link::{Completion, LaneId, LinkEvent};
 use crate::staging::{Buffer, CopyError, Copying, Purpose, Staging};
 
+/// The least time that a chunk gets before it counts as late.
+const MIN_PATIENCE: Duration = Duration::from_millis(100);
+
+/// What a lane's last chunk has taught us.
+#[derive(Clone, Copy)]
+struct Pace {
+    /// It doubles with each recall, so even the slowest lane gets its chunks through.
+    patience: Duration,
+    /// Whether the chunk was recalled.
+    stalled: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Wanted,
+    Recalled,
+    Cancelled,
+}
+
+struct Arriving {
+    chunk: Chunk,
+    buffer: Buffer,
+    lane: LaneId,
+    state: State,
+    since: Instant,
+    /// The lane's, at that time.
+    pace: Pace,
+}
+
+impl Arriving {
+    fn late_at(&self) -> Option<Instant> {
+        (self.state == State::Wanted).then(|| self.since + self.pace.patience)
+    }
+}
+
 pub(crate) struct Inbound {
     staging: Staging,
-    /// How many buffers there are for receiving.
+    /// How many buffers there are for receiving, less those that were leaked.
     buffers: usize,
     /// Lanes take turns. None is listed without a chunk.
     waiting: VecDeque<(LaneId, VecDeque<Chunk>)>,
-    arriving: HashMap<ChunkId, (Chunk, Buffer, LaneId)>,
+    arriving: HashMap<ChunkId, Arriving>,
     unpacking: Vec<(ChunkId, Copying)>,
+    /// For open lanes only.
+    paces: HashMap<LaneId, Pace>,
 }
 
 impl Inbound {
-    pub(crate) fn new(staging: Staging, staging_bytes: usize) -> Self {
+    pub(crate) fn new(staging: Staging) -> Self {
         Self {
+            buffers: staging.buffers_per_purpose(),
             staging,
-            buffers: staging_bytes / 2 / Chunk::MAX_BYTES,
             waiting: VecDeque::new(),
             arriving: HashMap::new(),
             unpacking: Vec::new(),
+            paces: HashMap::new(),
         }
     }
 
     pub(crate) fn push(&mut self, lane: LaneId, chunk: Chunk) {
-        match self.waiting.iter_mut().find(|(waiting, _)| *waiting == lane) {
-            Some((_, chunks)) => chunks.push_back(chunk),
-            None => self.waiting.push_back((lane, [chunk].into())),
-        }
+        self.paces.entry(lane).or_insert(Pace { patience: MIN_PATIENCE, stalled: false });
+        self.queue_of(lane).push_back(chunk);
     }
 
-    /// A lane gets a buffer only while it holds fewer than are left. So one whose peer is frozen
-    /// keeps half of those that it found, and not all.
+    /// The caller must add a chunk to it.
+    fn queue_of(&mut self, lane: LaneId) -> &mut VecDeque<Chunk> {
+        let index = self.waiting.iter().position(|(waiting, _)| *waiting == lane);
+        let index = index.unwrap_or_else(|| {
+            self.waiting.push_back((lane, VecDeque::new()));
+            self.waiting.len() - 1
+        });
+        &mut self.waiting[index].1
+    }
+
+    fn held_by(&self, lane: LaneId) -> usize {
+        self.arriving.values().filter(|arriving| arriving.lane == lane).count()
+    }
+
+    /// A lane gets a buffer only while it holds fewer than are left. Stalled lanes get one each,
+    /// and half of all between them.
     fn may_take_buffer(&self, lane: LaneId) -> bool {
         let left = self.buffers.saturating_sub(self.arriving.len());
-        left > 0 && self.arriving.values().filter(|(.., holder)| *holder == lane).count() < left
+        if left == 0 {
+            return false;
+        }
+        if !self.paces.get(&lane).is_some_and(|pace| pace.stalled) {
+            return self.held_by(lane) < left;
+        }
+        let on_trial = self.arriving.values().filter(|arriving| arriving.pace.stalled).count();
+        self.held_by(lane) == 0 && on_trial < self.buffers.div_ceil(2)
     }
 
     /// The next chunk that has got a buffer, rewritten to land there.
     pub(crate) fn next_staged(&mut self) -> Option<(LaneId, Chunk)> {
         let index = self.waiting.iter().position(|(lane, _)| self.may_take_buffer(*lane))?;
+        let pace = *self.paces.get(&self.waiting[index].0)?;
         let buffer = self.staging.take(Purpose::Receive)?;
         let (lane, mut chunks) = self.waiting.remove(index)?;
         let chunk = chunks.pop_front()?;
@@ -62,25 +125,53 @@ impl Inbound {
             runs: chunk.runs.iter().map(pack).collect(),
             ..chunk
         };
-        self.arriving.insert(chunk.id, (chunk, buffer, lane));
+        let (state, since) = (State::Wanted, Instant::now());
+        self.arriving.insert(chunk.id, Arriving { chunk, buffer, lane, state, since, pace });
         Some((lane, staged))
+    }
+
+    /// When a chunk is next to be recalled. `None` unless a lane waits with no buffer at all.
+    pub(crate) fn recall_due(&self) -> Option<Instant> {
+        if self.waiting.iter().all(|(lane, _)| self.held_by(*lane) > 0) {
+            return None;
+        }
+        self.arriving.values().filter_map(Arriving::late_at).min()
+    }
+
+    /// Returns the chunks that are late at `now`, which the port must cancel on their lanes.
+    pub(crate) fn recall(&mut self, now: Instant) -> Vec<(LaneId, ChunkId)> {
+        let mut recalled = Vec::new();
+        for (&id, arriving) in &mut self.arriving {
+            if arriving.late_at().is_some_and(|late_at| late_at <= now) {
+                arriving.state = State::Recalled;
+                recalled.push((arriving.lane, id));
+                if let Some(pace) = self.paces.get_mut(&arriving.lane) {
+                    *pace = Pace { patience: arriving.pace.patience * 2, stalled: true };
+                }
+            }
+        }
+        recalled
     }
 
     /// A chunk that still waits for a buffer ends at once, so clean-up never needs one.
     pub(crate) fn cancel(&mut self, id: ChunkId, events: &mut Vec<LinkEvent>) {
-        self.interrupt_waiting(|_, chunk| chunk.id == id, events);
+        match self.arriving.get_mut(&id) {
+            Some(arriving) => arriving.state = State::Cancelled,
+            None => self.end_waiting(|_, chunk| chunk.id == id, &Completion::Interrupted, events),
+        }
     }
 
-    fn interrupt_waiting(
+    fn end_waiting(
         &mut self,
         matches: impl Fn(LaneId, &Chunk) -> bool,
+        completion: &Completion,
         events: &mut Vec<LinkEvent>,
     ) {
         self.waiting.retain_mut(|(lane, chunks)| {
             chunks.retain(|chunk| {
                 let ends = matches(*lane, chunk);
                 if ends {
-                    events.push(LinkEvent::Completed(chunk.id, Completion::Interrupted));
+                    events.push(LinkEvent::Completed(chunk.id, completion.clone()));
                 }
                 !ends
             });
@@ -93,26 +184,56 @@ impl Inbound {
         match event {
             LinkEvent::Closed(closed, _) => {
                 events.push(event);
-                self.interrupt_waiting(|lane, _| lane == closed, events);
+                self.paces.remove(&closed);
+                self.end_waiting(|lane, _| lane == closed, &Completion::Interrupted, events);
             }
-            LinkEvent::Completed(id, completion) => match (self.arriving.remove(&id), completion) {
-                (Some((chunk, buffer, _)), Completion::Done) => {
-                    let spans: Vec<_> = chunk.runs.iter().map(Run::destination_span).collect();
-                    // SAFETY: `Chunk::new` checked the destination spans.
-                    let copying =
-                        unsafe { self.staging.scatter(&buffer, chunk.destination, &spans) };
-                    self.unpacking.push((id, copying));
+            LinkEvent::Completed(id, completion) => {
+                let last_word = match self.arriving.remove(&id) {
+                    Some(arriving) => self.arrived(arriving, completion),
+                    None => Some(completion),
+                };
+                events.extend(last_word.map(|completion| LinkEvent::Completed(id, completion)));
+            }
+        }
+    }
+
+    /// Takes the end of a chunk's first leg. Returns its completion, unless it goes on.
+    fn arrived(&mut self, arriving: Arriving, completion: Completion) -> Option<Completion> {
+        let Arriving { chunk, buffer, lane, state, since, .. } = arriving;
+        match completion {
+            Completion::Done => {
+                if let Some(pace) = self.paces.get_mut(&lane) {
+                    let patience = MIN_PATIENCE.max(since.elapsed() * 4);
+                    *pace = Pace { patience, stalled: false };
                 }
-                // Only the buffer is lost; the real destination was never touched.
-                (Some(_), Completion::Leaked(error)) => {
-                    events.push(LinkEvent::Completed(id, Completion::Failed(error)))
-                }
-                (_, completion) => events.push(LinkEvent::Completed(id, completion)),
-            },
+                let (id, spans) = (chunk.id, chunk.runs.iter().map(Run::destination_span));
+                let spans: Vec<_> = spans.collect();
+                // SAFETY: `Chunk::new` checked the destination spans.
+                let copying = unsafe { self.staging.scatter(&buffer, chunk.destination, &spans) };
+                self.unpacking.push((id, copying));
+                None
+            }
+            Completion::Interrupted
+                if state == State::Recalled && self.paces.contains_key(&lane) =>
+            {
+                self.queue_of(lane).push_front(chunk);
+                None
+            }
+            // Only the buffer is lost; the real destination was never touched.
+            Completion::Leaked(error) => {
+                self.buffers = self.buffers.saturating_sub(1);
+                Some(Completion::Failed(error))
+            }
+            completion => Some(completion),
         }
     }
 
     pub(crate) fn turn(&mut self, events: &mut Vec<LinkEvent>) {
+        if self.buffers == 0 && !self.waiting.is_empty() {
+            let why = "a failed device has taken every staging buffer with it; restart the process";
+            let failed = Completion::Failed(Error::new(ErrorKind::Exhausted, why));
+            self.end_waiting(|_, _| true, &failed, events);
+        }
         self.unpacking.retain_mut(|(id, copying)| {
             let completion = match copying.poll() {
                 Poll::Pending => return true,
@@ -125,3 +246,6 @@ impl Inbound {
         });
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -31,7 +31,8 @@ const DIRECT: usize = 1;
 /// The lanes, ring and completion queues of one thread.
 ///
 /// It reads through [`Link`], and serves its peers' reads while it is polled. Dropping it fences
-/// every lane, and leaks what cannot be proved quiet within two seconds.
+/// every lane, and leaks what cannot be proved quiet within about two seconds. It stays on the
+/// thread that made it.
 pub struct Port {
     context: Context,
     backends: [Option<Box<dyn Backend>>; 2],
@@ -48,7 +49,7 @@ impl Port {
     pub(crate) fn new(transport: &Transport) -> Result<Self> {
         let staging = Staging::new(transport)?;
         Ok(Self {
-            inbound: Inbound::new(staging.clone(), transport.0.options.staging_bytes),
+            inbound: Inbound::new(staging.clone()),
             context: Context { transport: transport.0.clone(), staging },
             backends: [None, None],
             lanes: HashMap::new(),
@@ -113,12 +114,28 @@ impl Port {
         }
     }
 
-    /// One round of work. Returns whether there was any.
-    fn turn(&mut self, events: &mut Vec<LinkEvent>) -> bool {
-        let mut busy = false;
+    fn cancel_on_lane(&mut self, lane: LaneId, chunk: ChunkId) {
+        if let Some((backend, events)) = self.backend(lane) {
+            backend.cancel(lane, chunk, events);
+        }
+    }
+
+    /// Hands out the free staging buffers, and takes back those of stalled lanes if need be.
+    fn stage(&mut self) {
         while let Some((lane, chunk)) = self.inbound.next_staged() {
             self.forward(lane, chunk);
         }
+        if self.inbound.recall_due().is_some() {
+            for (lane, chunk) in self.inbound.recall(Instant::now()) {
+                self.cancel_on_lane(lane, chunk);
+            }
+        }
+    }
+
+    /// One round of work. Returns whether there was any.
+    fn turn(&mut self, events: &mut Vec<LinkEvent>) -> bool {
+        let mut busy = false;
+        self.stage();
         for backend in self.backends.iter_mut().flatten() {
             busy |= backend.turn(&mut self.events);
         }
@@ -144,6 +161,7 @@ impl Port {
             .iter_mut()
             .flatten()
             .filter_map(|backend| backend.prepare_to_sleep())
+            .chain(self.inbound.recall_due())
             .min();
         let now = Instant::now();
         until = due.map_or(until, |due| due.min(until));
@@ -177,9 +195,7 @@ impl Link for Port {
 
     fn cancel(&mut self, lane: LaneId, chunk: ChunkId) {
         self.inbound.cancel(chunk, &mut self.events);
-        if let Some((backend, events)) = self.backend(lane) {
-            backend.cancel(lane, chunk, events);
-        }
+        self.cancel_on_lane(lane, chunk);
     }
 
     fn fence(&mut self, lane: LaneId) {

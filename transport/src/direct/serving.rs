@@ -52,8 +52,7 @@ impl Serving {
         context: Context,
         connection: Option<rdma::Connection>,
     ) -> Self {
-        // Half of the port's buffers are for serving, and one lane gets half of those at most.
-        let share = context.transport.options.staging_bytes / Chunk::MAX_BYTES / 4;
+        let share = context.staging.buffers_per_purpose() / 2;
         Self {
             channel,
             context,
