@@ -96,7 +96,8 @@ pub(crate) fn check_spans(
     Ok(bytes as usize)
 }
 
-/// The caller's name for a chunk. Chunks in flight on one port need distinct ids.
+/// The caller's name for a chunk. Chunks in flight on one port need distinct ids, or one may be
+/// reported done with the other's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChunkId(pub u64);
 

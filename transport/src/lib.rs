@@ -74,7 +74,6 @@
 //! # Ok(())
 //! # }
 //! ```
-#![allow(dead_code)]
 
 mod backend;
 mod chunk;
@@ -138,3 +137,10 @@ pub use setup::{Lane, Proposal};
 #[doc(hidden)]
 pub use tcp::decode_lane_requests;
 pub use transport::Transport;
+
+// A private field, or a feature, could otherwise take this promise back unnoticed.
+const _: () = {
+    const fn crosses_threads<T: Send + Sync + 'static>() {}
+    crosses_threads::<(Transport, Memory, Pool, Lease, Chunk, CudaEvent, PortWaker)>();
+    crosses_threads::<(Options, Route, Proposal, Lane, LinkEvent, Error)>();
+};

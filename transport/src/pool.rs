@@ -20,6 +20,14 @@ pub struct PoolId(pub u64);
 /// Peers that have a lane can read all of it, and write none. Which bytes a slot stands for is
 /// the caller's to say. The regions are deregistered and freed when the last clone, lease token
 /// and operation are gone.
+///
+/// # Leases and races
+///
+/// A lease keeps out other leases, and nothing else. As the pool does not know where a slot lies,
+/// neither [`read`](Self::read), [`write`](Self::write) nor a [`Chunk`](crate::Chunk) is checked
+/// against leases: hold one on the slots that you touch. Without it, accesses that race leave a mix
+/// of their bytes, and a chunk may still end as `Done`. That is never undefined behaviour, because
+/// the pool hands out no reference to its bytes, and copies them as the kernel or a NIC would.
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
 
@@ -94,6 +102,7 @@ impl Pool {
 
     /// Leases all of `slots`, or none. `on_release` runs once the slots are free again, on the
     /// thread that drops the last token, so it must be brief. It does not run if the call fails.
+    /// If it panics in a [`Port`](crate::Port), events are lost, and that port must be dropped.
     ///
     /// # Errors
     /// If a slot is out of range, is held in a conflicting way, or is listed twice for exclusive use.
@@ -111,8 +120,8 @@ impl Pool {
         self.0.slots.state(slot)
     }
 
-    /// Copies bytes out. Bytes that are being received at the time may be torn; hold a lease on
-    /// their slot to rule that out. For GPU memory this blocks until the copy is done.
+    /// Copies bytes out, [leased or not](Self#leases-and-races). For GPU memory this blocks until
+    /// the copy is done, and waits for no stream of the caller's.
     ///
     /// # Errors
     /// If the range is out of bounds, or the GPU fails.

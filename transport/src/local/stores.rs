@@ -183,7 +183,7 @@ mod vector {
 /// Elsewhere the C library's copy is the only way.
 #[cfg(not(target_arch = "x86_64"))]
 mod vector {
-    pub(super) const MIN_BYTES: usize = 0;
+    pub(super) const MIN_BYTES: usize = 1;
 
     pub(super) fn is_available() -> bool {
         false

@@ -28,6 +28,7 @@ enum Backing {
 impl Memory {
     /// Allocates `len` zeroed bytes of host memory, on huge pages where the kernel grants them.
     /// A peer on the same host can map it, read-only, which makes for the fastest `local` link.
+    /// A forked child shares it, and gets no copy.
     ///
     /// # Errors
     /// If `len` is 0, or memory or descriptors have run out.
@@ -52,9 +53,14 @@ impl Memory {
     /// If `pointer` is null, or `len` is 0 or runs past the address space.
     ///
     /// # Safety
-    /// Until `owner` is dropped, the range must stay mapped for reading and writing. While a block
-    /// is leased for receiving, nothing else may read or write it; while it is leased for sending,
-    /// nothing may write the part that was handed over. No part of the range may be registered twice.
+    /// Until `owner` is dropped, the range must stay mapped for reading and writing, and no part of
+    /// it may be registered twice. Your own accesses and references must keep clear of ours:
+    ///
+    /// - Neither read nor write bytes that are being received, from the start until the release, or
+    ///   that the `write` of the pool or cache is copying in.
+    /// - Do not write bytes that were handed over for sending, or that its `read` is copying out.
+    ///
+    /// Safe code can name any byte in those calls, so this binds all that has the pool or cache.
     pub unsafe fn from_host_pointer(
         pointer: *mut u8,
         len: usize,
