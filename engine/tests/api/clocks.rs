@@ -40,7 +40,9 @@ fn a_request_that_nobody_serves_expires_and_a_late_sender_hears_why() {
 #[test]
 fn no_clock_runs_while_a_live_peer_computes_or_waits_for_blocks() {
     let node = |side| {
-        Node::new(builder(side).rendezvous_timeout(SHORT).stall_timeout(SHORT).peer_timeout(SHORT))
+        Node::new(
+            builder(side).rendezvous_timeout(short()).stall_timeout(short()).peer_timeout(short()),
+        )
     };
     let (prefill, decode, gate) = (node(Side::Prefill), node(Side::Decode), Gate::new());
     prefill.fill(1, &[0, 1]);
@@ -52,7 +54,7 @@ fn no_clock_runs_while_a_live_peer_computes_or_waits_for_blocks() {
     prefill.send(3, &[3]);
     let gated = decode.cache.recv(3, [prefill.address()], [3]).gate(&gate).start().unwrap();
 
-    assert_eq!(half_fed.wait_until(Instant::now() + SHORT * 3 / 2), None);
+    assert_eq!(half_fed.wait_until(Instant::now() + short() * 3 / 2), None);
     computing.push(kvferry::Blocks::new([1], 1..2), .., None).unwrap();
     computing.finish([]).unwrap();
     blockless.supply([2], None).unwrap();
@@ -91,9 +93,9 @@ fn a_sender_that_does_not_listen_is_unreachable() {
 
 #[test]
 fn a_receiver_that_falls_silent_is_lost() {
-    let prefill = Node::new(builder(Side::Prefill).peer_timeout(SHORT));
+    let prefill = Node::new(builder(Side::Prefill).peer_timeout(short()));
     let (decode, proxy) = (Node::new(builder(Side::Decode)), Proxy::to(prefill.address()));
-    let (tx, due) = (prefill.send(1, &[0]), Instant::now() + SHORT);
+    let (tx, due) = (prefill.send(1, &[0]), Instant::now() + short());
     let _rx = decode.cache.recv_later(1, [proxy.address()]).start().unwrap();
     reaches(&tx, Phase::Transferring);
     proxy.cut();
@@ -121,7 +123,7 @@ fn a_deadline_on_either_side_ends_both() {
 
 #[test]
 fn a_deadline_can_be_put_off_cleared_and_brought_forward() {
-    let ((prefill, decode), due) = (pair(), Instant::now() + SHORT);
+    let ((prefill, decode), due) = (pair(), Instant::now() + short());
     let [witness, put_off, cleared] = [0, 1, 2].map(|block: u32| {
         let rx = decode.cache.recv(u64::from(block), [prefill.address()], [block]).deadline(due);
         rx.start_on(&decode.queue).unwrap()

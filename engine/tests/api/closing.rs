@@ -64,8 +64,6 @@ fn caches_come_and_go_on_one_connection_and_leave_nothing_behind() {
 fn shutdown_tells_the_peers_returns_the_memory_and_stops_the_threads() {
     isolated(|| {
         let decode = Node::new(builder(Side::Decode));
-        let threads = || thread_names().iter().filter(|name| name.starts_with("kvferry")).count();
-        eventually("the threads have their names", || threads() == 8);
         let engine = builder(Side::Prefill).build().unwrap();
         let (prefill, loan) = Loan::node(&engine, 4, BLOCK_BYTES);
         let tx = prefill.cache.send_later(1).start().unwrap();
@@ -77,7 +75,6 @@ fn shutdown_tells_the_peers_returns_the_memory_and_stops_the_threads() {
         for session in [&*tx, &*attached, &*waiting] {
             assert_fails(session, ErrorKind::Closed);
         }
-        eventually("only decode's threads are left", || threads() == 8);
         for refusal in [
             prefill.cache.send(3, [0]).start().map(drop),
             engine.allocate(Layout::opaque(1, 1)).map(drop),
@@ -87,6 +84,10 @@ fn shutdown_tells_the_peers_returns_the_memory_and_stops_the_threads() {
         }
         engine.shutdown(Duration::ZERO).unwrap();
         decode.audit();
+
+        assert!(!Resources::now().threads.is_empty());
+        decode.engine.shutdown(PATIENCE).unwrap();
+        eventually("no thread is left, though handles are", || Resources::now().threads.is_empty());
     });
 }
 

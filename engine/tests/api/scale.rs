@@ -11,11 +11,7 @@ const BYTES: usize = 1024;
 
 /// The worker under test is a process of its own, so that its threads can be counted.
 fn threads_of(worker: &Peer) -> usize {
-    let tasks = std::fs::read_dir(format!("/proc/{}/task", worker.pid().as_raw_nonzero()));
-    // A GPU driver may start threads of its own.
-    let name = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("comm")).ok();
-    let names = tasks.unwrap().flatten().filter_map(name);
-    names.filter(|name| name.starts_with("kvferry") || name.starts_with("iou-")).count()
+    std::fs::read_dir(format!("/proc/{}/task", worker.pid().as_raw_nonzero())).unwrap().count()
 }
 
 /// The other engines all live in this process, and need more than the usual 1,024 descriptors.

@@ -94,9 +94,9 @@ fn a_refused_push_or_supply_changes_nothing() {
     let assert_invalid = |result: Result<(), kvferry::Error>| {
         assert_eq!(result.unwrap_err().kind(), ErrorKind::InvalidInput);
     };
-    prefill.compute(1, &blocks, 0..4);
-    tx.push(Blocks::new([0], 0..4), .., None).unwrap();
-    assert_invalid(tx.push(Blocks::new([2], 5..8), .., None));
+    prefill.compute(1, &Blocks::new([0], 0..2), 0..4);
+    tx.push(Blocks::new([0], 0..2), .., None).unwrap();
+    assert_invalid(tx.push(Blocks::new([0, 2], 3..8), .., None));
     assert_invalid(tx.push(Blocks::new([2], 4..8), 4..6, None));
     prefill.compute(2, &Blocks::new([2], 4..8), 0..4);
     assert_invalid(rx.supply([8], None));
@@ -104,7 +104,9 @@ fn a_refused_push_or_supply_changes_nothing() {
     assert_invalid(rx.supply([2, 3], None));
     assert_eq!(rx.try_released(), None);
 
-    tx.push(Blocks::new([1], 4..8), .., None).unwrap();
+    let rest = Blocks::new([0, 1], 2..8);
+    prefill.compute(1, &rest, 0..4);
+    tx.push(rest, .., None).unwrap();
     tx.finish([]).unwrap();
     assert_invalid(tx.finish([]));
     received(&rx);

@@ -8,7 +8,7 @@ use crate::support::*;
 fn a_failed_sender_tells_each_endpoint_once_and_an_unreachable_one_ends_by_itself() {
     isolated(|| {
         let prefill = Node::new(builder(Side::Prefill));
-        let engines = [FOR_EVER, FOR_EVER, SHORT]
+        let engines = [FOR_EVER, FOR_EVER, short()]
             .map(|timeout| builder(Side::Decode).peer_timeout(timeout).build().unwrap());
         let proxies = [(); 3].map(|()| Proxy::to(prefill.address()));
         // Ranks 0 and 1 share an endpoint. Rank 3's is about to be cut off.

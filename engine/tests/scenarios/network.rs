@@ -40,7 +40,7 @@ fn in_namespace(test: impl FnOnce(Namespace)) {
 /// Runs `test` on `rdma`, while no other test of this module runs.
 fn in_guest(test: impl FnOnce()) {
     isolated_with(&[("KVFERRY_TEST_LINK", "rdma")], || {
-        assert!(!Side::Prefill.guest_rails().is_empty(), "run this under scripts/rdma-guest");
+        assert!(is_guest(), "run this under scripts/rdma-guest");
         let turn = File::create(std::env::temp_dir().join("kvferry-guest-network")).unwrap();
         rustix::fs::flock(&turn, FlockOperation::LockExclusive).unwrap();
         test();

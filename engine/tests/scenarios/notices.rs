@@ -149,9 +149,9 @@ fn an_earlier_attempts_messages_do_nothing_to_a_later_one() {
 fn lose(lost: u16, impatient: Side) {
     isolated(|| {
         let node = |side| {
-            let stall = if side == impatient { SHORT } else { FOR_EVER };
+            let stall = if side == impatient { short() } else { FOR_EVER };
             // Heartbeats come four times a `peer_timeout`, so at least one falls within the stall.
-            Node::new(builder(side).stall_timeout(stall).peer_timeout(SHORT * 3))
+            Node::new(builder(side).stall_timeout(stall).peer_timeout(short() * 3))
         };
         let (prefill, decode) = (node(Side::Prefill), node(Side::Decode));
         let (proxy, blocks, began) = (Proxy::to(prefill.address()), ids(0..8), Instant::now());
@@ -160,9 +160,12 @@ fn lose(lost: u16, impatient: Side) {
 
         let error = assert_fails(&rx, ErrorKind::Stalled);
         assert_eq!(error.is_from_peer(), impatient == Side::Prefill);
-        assert!(began.elapsed() >= SHORT);
+        assert!(began.elapsed() >= short());
         assert_eq!(proxy.seen(lost).len(), 1);
-        assert!(!proxy.seen(kind::PING).is_empty());
+        proxy.await_seen(kind::FAIL, 1);
+        let mut before_the_end =
+            proxy.frames().into_iter().take_while(|frame| frame.kind != kind::FAIL);
+        assert!(before_the_end.any(|frame| frame.kind == kind::PING));
         if lost == kind::DONE {
             assert_fails(&tx, ErrorKind::Stalled);
         } else {

@@ -120,7 +120,7 @@ fn a_killed_receiver_frees_the_sender_and_its_successor_inherits_nothing() {
 fn a_sender_that_is_frozen_past_the_liveness_limit_is_used_again_when_it_wakes() {
     isolated(|| {
         let mut prefill = Peer::prefill();
-        let (decode, blocks) = (Node::new(builder(Side::Decode).peer_timeout(SHORT)), ids(0..8));
+        let (decode, blocks) = (Node::new(builder(Side::Decode).peer_timeout(short())), ids(0..8));
         let rx = freeze_under(&mut prefill, &decode, Peer::push, &[(1, &blocks)]).remove(0);
 
         let error = assert_fails(&rx, ErrorKind::PeerLost);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use kvferry::{Cache, Engine, EngineBuilder, Layout, LinkKind, Memory, RdmaRail};
 
-use super::FOR_EVER;
+use super::{FOR_EVER, short};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TestLink {
@@ -73,6 +73,11 @@ impl TestMemory {
     }
 }
 
+/// Whether this is the emulated machine of `scripts/rdma-guest`.
+pub fn is_guest() -> bool {
+    Path::new("/sys/class/infiniband/rxe3").exists()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     Prefill,
@@ -83,7 +88,7 @@ impl Side {
     /// This side's end of each rail of `scripts/rdma-guest`; none on any other machine. Traffic
     /// within one device would bypass the packet filter.
     pub fn guest_rails(self) -> Vec<RdmaRail> {
-        if !Path::new("/sys/class/infiniband/rxe3").exists() {
+        if !is_guest() {
             return Vec::new();
         }
         let devices = if self == Self::Prefill { ["rxe0", "rxe2"] } else { ["rxe1", "rxe3"] };
@@ -104,6 +109,10 @@ pub fn builder(side: Side) -> EngineBuilder {
         .rendezvous_timeout(FOR_EVER)
         .stall_timeout(FOR_EVER)
         .peer_timeout(FOR_EVER);
+    if is_guest() {
+        // Pinning memory is slow there, and so is every lane.
+        builder = builder.staging_bytes(4 << 20).lane_timeout(short());
+    }
     if link == TestLink::Rdma {
         builder = builder.lanes(2).rdma_rails(side.guest_rails().into_iter().take(1));
     }

@@ -20,7 +20,7 @@ mod shard;
 mod waiting;
 
 pub use loan::{Loan, Returned};
-pub use matrix::{Side, TestLink, TestMemory, builder, register};
+pub use matrix::{Side, TestLink, TestMemory, builder, is_guest, register};
 pub use node::{BLOCK_BYTES, BLOCKS, Node, ids, pair, settle};
 pub use peer::Peer;
 pub use process::{
@@ -29,6 +29,6 @@ pub use process::{
 pub use proxy::{Frame, Proxy, Toward, kind};
 pub use shard::{Part, Shard};
 pub use waiting::{
-    FOR_EVER, GLANCE, PATIENCE, SHORT, assert_fails, eventually, outcome, reaches, received,
-    released, stays_undecided,
+    FOR_EVER, GLANCE, PATIENCE, assert_fails, eventually, outcome, reaches, received, released,
+    short, stays_undecided,
 };

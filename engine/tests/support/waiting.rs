@@ -4,16 +4,19 @@ use std::time::{Duration, Instant};
 
 use kvferry::{Error, ErrorKind, Outcome, Phase, Receipt, Release, Session};
 
-use super::TestLink;
+use super::{TestLink, is_guest};
 
 /// The bound on anything that must happen. It suits an emulated guest on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 /// A clock that no test waits out.
 pub const FOR_EVER: Duration = Duration::from_secs(3600);
-/// A clock that a test waits out, and that must not run out earlier on a loaded machine.
-pub const SHORT: Duration = Duration::from_secs(3);
 /// How long to watch for something that must not happen. Load can't make such a check fail.
 pub const GLANCE: Duration = Duration::from_millis(100);
+
+/// A clock that a test waits out, and that must not run out earlier on a loaded machine.
+pub fn short() -> Duration {
+    Duration::from_secs(if is_guest() { 10 } else { 3 })
+}
 
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
