@@ -143,7 +143,7 @@ impl Heads {
         } else {
             Err(Error::invalid(format!(
                 "{total} heads do not divide evenly among {ranks} ranks; \
-                 state an uneven share with `Component::heads`"
+                 state an uneven share with `KvShape::held_heads` or `Component::heads`"
             )))
         }
     }

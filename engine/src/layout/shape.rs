@@ -46,6 +46,7 @@ pub struct KvShape {
     layers: Range<u32>,
     heads: u32,
     head_bytes: usize,
+    held_heads: Option<Range<u32>>,
     tensor: (u32, u32),
     pipeline: (u32, u32),
 }
@@ -55,7 +56,16 @@ impl KvShape {
     /// [`layers`](Self::layers), and [`heads`](Self::heads) or a [`latent`](Self::latent).
     pub fn new(blocks: u32, block_tokens: u32) -> Self {
         let (tensor, pipeline) = ((0, 1), (0, 1));
-        Self { blocks, block_tokens, layers: 0..0, heads: 0, head_bytes: 0, tensor, pipeline }
+        Self {
+            blocks,
+            block_tokens,
+            layers: 0..0,
+            heads: 0,
+            head_bytes: 0,
+            held_heads: None,
+            tensor,
+            pipeline,
+        }
     }
 
     /// The layers that this worker holds, numbered over all pipeline stages.
@@ -79,6 +89,13 @@ impl KvShape {
     /// heads, neighbouring ranks hold copies of one head.
     pub fn tensor_parallel(mut self, rank: u32, ranks: u32) -> Self {
         self.tensor = (rank, ranks);
+        self
+    }
+
+    /// The heads that this worker holds, where the ranks don't divide them evenly.
+    /// [`tensor_parallel`](Self::tensor_parallel) then only gives its rank.
+    pub fn held_heads(mut self, held: Range<u32>) -> Self {
+        self.held_heads = Some(held);
         self
     }
 
@@ -107,7 +124,10 @@ impl KvShape {
     ) -> Result<()> {
         self.check_sizes(group)?;
         let (rank, ranks) = self.tensor;
-        let held = Heads::of_rank(self.heads, rank, ranks)?.held.len();
+        let held = match &self.held_heads {
+            Some(held) => held.len(),
+            None => Heads::of_rank(self.heads, rank, ranks)?.held.len(),
+        };
         let has = |axis| regions.contains(&axis) || axes.contains(&axis);
         let size = |axis| match axis {
             Axis::Layer => self.layers.len(),
@@ -130,8 +150,11 @@ impl KvShape {
                 let component = Component::new(region, self.head_bytes)
                     .offset(at(&strides))
                     .block_stride(strides[Axis::Block as usize])
-                    .strides(strides[Axis::Token as usize], strides[Axis::Head as usize])
-                    .shard(self.heads, rank, ranks);
+                    .strides(strides[Axis::Token as usize], strides[Axis::Head as usize]);
+                let component = match &self.held_heads {
+                    Some(held) => component.heads(held.clone(), self.heads),
+                    None => component.shard(self.heads, rank, ranks),
+                };
                 let component = if has(Axis::Token) { component } else { component.per_block() };
                 group.layers.entry(number).or_default().push(component);
             }

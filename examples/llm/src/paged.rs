@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use kvferry::{Blocks, Cache, Component, Engine, KvShape, LayerGroup, Layout, Page};
+use kvferry::{Blocks, Cache, Engine, KvShape, Layout, Page};
 use rand::seq::SliceRandom;
 
 use crate::files::Config;
@@ -44,36 +44,17 @@ impl Paging {
 
     fn layout(&self, config: &Config, rank: usize) -> Layout {
         let (total, shards) = (config.kv_heads, self.shards);
-        if !total.is_multiple_of(shards) && !shards.is_multiple_of(total) {
-            return self.uneven_layout(config, rank);
-        }
         let shape = KvShape::new(self.pool_blocks(), self.block_tokens as u32)
             .layers(0..config.layers as u32)
             .heads(total as u32, config.head_size() * size_of::<f32>())
             .tensor_parallel(rank as u32, shards as u32);
+        let is_even = total.is_multiple_of(shards) || shards.is_multiple_of(total);
+        let shape =
+            if is_even { shape } else { shape.held_heads(narrow(&self.heads(config, rank))) };
         match self.order {
             Order::Hnd => Layout::hnd(&shape),
             Order::Nhd => Layout::nhd(&shape),
         }
-    }
-
-    /// The same tensors in the general form, which takes any range of heads.
-    fn uneven_layout(&self, config: &Config, rank: usize) -> Layout {
-        let heads = self.heads(config, rank);
-        let head_bytes = config.head_size() * size_of::<f32>();
-        let (token_stride, head_stride) = match self.order {
-            Order::Hnd => (head_bytes, self.block_tokens * head_bytes),
-            Order::Nhd => (heads.len() * head_bytes, head_bytes),
-        };
-        let key_bytes = self.pool_blocks() as usize * self.block_tokens * heads.len() * head_bytes;
-        let mut group = LayerGroup::new(self.pool_blocks(), self.block_tokens as u32);
-        for layer in 0..config.layers {
-            let keys = Component::new(layer, head_bytes)
-                .heads(narrow(&heads), config.kv_heads as u32)
-                .strides(token_stride, head_stride);
-            group = group.layer(layer as u32, [keys.clone(), keys.offset(key_bytes)]);
-        }
-        Layout::new([group]).rank(rank as u32, self.shards as u32)
     }
 }
 

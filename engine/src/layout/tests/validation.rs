@@ -154,3 +154,15 @@ fn overlap_agrees_with_brute_force() {
     }
     assert!(verdicts.len() == 4 && verdicts.values().all(|&cases| cases > 500), "{verdicts:?}");
 }
+
+#[test]
+fn an_uneven_share_of_heads_is_stated_and_checked() {
+    let shape = KvShape::new(10, 4).layers(0..1).heads(3, 8).tensor_parallel(1, 2);
+    assert_invalid(Layout::hnd(&shape).region_bytes(), "held_heads");
+    let two_of_three = Layout::hnd(&shape.clone().held_heads(1..3));
+    assert_eq!(two_of_three.region_bytes().unwrap(), [2 * 10 * 4 * 2 * 8]);
+    assert_eq!(geometry(&two_of_three).groups()[0].forms(0)[0].heads, 1..3);
+    for held in [2..4, 1..1] {
+        assert_invalid(Layout::hnd(&shape.clone().held_heads(held)).region_bytes(), "heads");
+    }
+}
