@@ -16,6 +16,7 @@ const GONE: u8 = 5;
 const PACKED: u8 = 6;
 const REFUSED: u8 = 7;
 const HELD: u8 = 8;
+const FAULTED: u8 = 9;
 
 const REACH_NONE: u8 = 0;
 const REACH_ADDRESS: u8 = 1;
@@ -63,6 +64,8 @@ pub(crate) enum Message {
     Refused { ticket: u64, why: String },
     /// Server: the buffer was unchanged until it was returned.
     Held { ticket: u64 },
+    /// Server: its GPU failed while it packed the spans.
+    Faulted { ticket: u64, why: String },
 }
 
 impl Message {
@@ -76,6 +79,7 @@ impl Message {
             Self::Packed { ticket, .. } => (PACKED, ticket),
             Self::Refused { ticket, .. } => (REFUSED, ticket),
             Self::Held { ticket } => (HELD, ticket),
+            Self::Faulted { ticket, .. } => (FAULTED, ticket),
         };
         put(out, tag, |out| {
             out.extend(subject.to_le_bytes());
@@ -94,7 +98,7 @@ impl Message {
                     out.extend(region.to_le_bytes());
                     out.extend(offset.to_le_bytes());
                 }
-                Self::Refused { why, .. } => tagged::put_text(out, why),
+                Self::Refused { why, .. } | Self::Faulted { why, .. } => tagged::put_text(out, why),
                 _ => {}
             }
         });
@@ -102,7 +106,7 @@ impl Message {
 
     /// Decodes one entry. `None` is a message of a later version.
     pub(crate) fn decode(tag: u8, mut body: Reader<'_>) -> Result<Option<Self>> {
-        if !(DESCRIBE..=HELD).contains(&tag) {
+        if !(DESCRIBE..=FAULTED).contains(&tag) {
             return Ok(None);
         }
         let subject = body.u64()?;
@@ -126,6 +130,7 @@ impl Message {
                 offset: body.u64()?,
             },
             REFUSED => Self::Refused { ticket: subject, why: tagged::text(&mut body)? },
+            FAULTED => Self::Faulted { ticket: subject, why: tagged::text(&mut body)? },
             _ => Self::Held { ticket: subject },
         }))
     }
@@ -224,7 +229,8 @@ mod tests {
         05 08000000 0700000000000000
         06 1c000000 0100000000000000 0800000000000000 00000000 0000100000000000
         07 0c000000 0100000000000000 0200 6e6f
-        08 08000000 0100000000000000";
+        08 08000000 0100000000000000
+        09 0c000000 0100000000000000 0200 6e6f";
 
     fn samples() -> Vec<Message> {
         let (ticket, pool) = (1, PoolId(7));
@@ -244,6 +250,7 @@ mod tests {
             Message::Packed { ticket, pool: PoolId(8), region: 0, offset: 1 << 20 },
             Message::Refused { ticket, why: "no".into() },
             Message::Held { ticket },
+            Message::Faulted { ticket, why: "no".into() },
         ]
     }
 

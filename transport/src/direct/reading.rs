@@ -132,11 +132,10 @@ impl<R: Reader> Reading<R> {
                 self.read_buffer(ticket, pool, Place { region, offset, stride: 0 })?;
             }
             Message::Refused { ticket, why } => {
-                if let Some(chunk) = self.redeem(ticket, Stage::is_requested)? {
-                    let why = format!("the peer cannot send the chunk: {why}");
-                    let error = Error::new(ErrorKind::Protocol, why);
-                    complete(chunk, Completion::Failed(error), events);
-                }
+                self.fail_request(ticket, ErrorKind::Protocol, &why, events)?;
+            }
+            Message::Faulted { ticket, why } => {
+                self.fail_request(ticket, ErrorKind::Device, &why, events)?;
             }
             Message::Held { ticket } => {
                 if let Some(chunk) = self.redeem(ticket, Stage::is_returned)? {
@@ -163,6 +162,20 @@ impl<R: Reader> Reading<R> {
         self.questions.retain(|&asked| asked != pool);
         self.awaiting_description.append(&mut self.ready);
         std::mem::swap(&mut self.awaiting_description, &mut self.ready);
+    }
+
+    fn fail_request(
+        &mut self,
+        ticket: u64,
+        kind: ErrorKind,
+        why: &str,
+        events: &mut Vec<LinkEvent>,
+    ) -> Result<()> {
+        if let Some(chunk) = self.redeem(ticket, Stage::is_requested)? {
+            let error = Error::new(kind, format!("the peer cannot send the chunk: {why}"));
+            complete(chunk, Completion::Failed(error), events);
+        }
+        Ok(())
     }
 
     /// Ends a ticket that the server has answered. `None` if the answer crossed its cancellation.

@@ -142,7 +142,7 @@ impl Serving {
                     offset: buffer.place.offset,
                 },
                 Err(CopyError::Stopped(error) | CopyError::Leaked(error)) => {
-                    Message::Refused { ticket: *ticket, why: error.to_string() }
+                    Message::Faulted { ticket: *ticket, why: error.to_string() }
                 }
             });
             result.is_ok()
