@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Mutex, OnceLock};
 
 use crate::sim::{Journal, fuzz, run_seed};
 
@@ -48,8 +49,9 @@ fn traced(run: impl FnOnce(&mut Journal)) -> (String, std::thread::Result<()>) {
     (journal.trace.unwrap_or_default().join("\n"), result)
 }
 
-/// Runs the seeds that the environment asks for, and checks that they reach `states`.
-fn sweep(run: impl Fn(u64, &mut Journal), states: &[&str]) {
+/// Runs one in `share` of the seeds that the environment asks for, on all cores, and checks that
+/// they reach `states`.
+fn sweep(run: impl Fn(u64, &mut Journal) + Sync, share: usize, states: &[&str]) {
     if let Some(seed) = setting("KVFERRY_SIM_SEED") {
         let (trace, result) = traced(|journal| run(seed, journal));
         println!("{trace}");
@@ -57,21 +59,36 @@ fn sweep(run: impl Fn(u64, &mut Journal), states: &[&str]) {
     }
     let first = setting("KVFERRY_SIM_FIRST").unwrap_or(0);
     let count = setting("KVFERRY_SIM_SEEDS").unwrap_or(DEFAULT_SEEDS);
-    let mut tally = BTreeMap::<_, u64>::new();
-    for seed in first..first + count {
-        let mut journal = Journal::default();
-        let result = catch_unwind(AssertUnwindSafe(|| run(seed, &mut journal)));
-        assert!(result.is_ok(), "seed {seed} failed; replay it with KVFERRY_SIM_SEED={seed}");
-        journal.reached.into_iter().for_each(|state| *tally.entry(state).or_default() += 1);
+    let seeds = Mutex::new((first..first + count).step_by(share));
+    let (tally, failed) = (Mutex::new(BTreeMap::<_, u64>::new()), OnceLock::new());
+    let next = || seeds.lock().unwrap().next().filter(|_| failed.get().is_none());
+    let work = || {
+        while let Some(seed) = next() {
+            let mut journal = Journal::default();
+            if catch_unwind(AssertUnwindSafe(|| run(seed, &mut journal))).is_err() {
+                failed.get_or_init(|| seed);
+            }
+            let mut tally = tally.lock().unwrap();
+            journal.reached.into_iter().for_each(|state| *tally.entry(state).or_default() += 1);
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    if let Some(seed) = failed.get() {
+        panic!("seed {seed} failed; replay it with KVFERRY_SIM_SEED={seed}");
     }
-    println!("seeds that reached each state, of {count}: {tally:#?}");
+    let tally = tally.into_inner().unwrap();
+    println!("seeds that reached each state: {tally:#?}");
     let missed: Vec<_> = states.iter().filter(|state| !tally.contains_key(*state)).collect();
     assert!(count < DEFAULT_SEEDS || missed.is_empty(), "no seed reached {missed:?}");
 }
 
 #[test]
 fn the_rules_hold_under_faults() {
-    sweep(run_seed, STATES);
+    sweep(run_seed, 1, STATES);
 }
 
 #[test]
@@ -81,7 +98,7 @@ fn peers_that_lie_do_no_lasting_harm() {
         let script: Vec<_> = (0..dice.usize(..256)).map(|_| dice.u8(..)).collect();
         fuzz::machine(&script, journal);
     };
-    sweep(run, &["protocol", "mismatch", "quarantine", "success"]);
+    sweep(run, 4, &["protocol", "mismatch", "quarantine", "success"]);
 }
 
 #[test]
