@@ -3,14 +3,14 @@
 //! Parent and child talk in lines over the child's standard input and output. The child shares the
 //! parent's stderr, where it reports its own failures.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use rustix::process::Signal;
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 /// Enough to register and fill a pool of many gigabytes.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -46,6 +46,35 @@ impl Child {
         Ok(Self { process, lines })
     }
 
+    pub fn say(&mut self, line: &str) -> Result<()> {
+        let input = self.process.stdin.as_mut().context("the child has no input")?;
+        input.write_all(format!("{line}\n").as_bytes()).context("cannot reach the child process")
+    }
+
+    pub fn expect(&mut self, expected: &str) -> Result<()> {
+        let line = self.hear()?;
+        ensure!(line == expected, "the child process said {line:?} instead of {expected:?}");
+        Ok(())
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        rustix::process::kill_process(Pid::from_child(&self.process), signal)
+            .context("cannot signal the child process")
+    }
+
+    /// Returns once every thread of it has stopped.
+    pub fn freeze(&self) -> Result<()> {
+        self.signal(Signal::STOP)?;
+        let changes = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        rustix::process::waitid(WaitId::Pid(Pid::from_child(&self.process)), changes)?;
+        Ok(())
+    }
+
+    /// Waits until a killed child has let go of everything.
+    pub fn reap(&mut self) -> Result<()> {
+        self.process.wait().map(drop).context("cannot wait for the child process")
+    }
+
     pub fn hear(&mut self) -> Result<String> {
         match self.lines.recv_timeout(PATIENCE) {
             Ok(line) => Ok(line),
@@ -65,6 +94,11 @@ impl Child {
             _ => error,
         }
     }
+}
+
+/// In the child: the parent's next line.
+pub fn hear_parent() -> Result<String> {
+    Ok(std::io::stdin().lines().next().context("the parent process has gone")??)
 }
 
 impl Drop for Child {

@@ -68,6 +68,10 @@ pub struct EngineFlags {
 }
 
 impl EngineFlags {
+    pub fn with_link(&self, link: Link) -> Self {
+        Self { link, ..self.clone() }
+    }
+
     pub fn builder(&self) -> EngineBuilder {
         let mut builder = Engine::builder()
             .link(self.link.kind())

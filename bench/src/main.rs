@@ -2,13 +2,19 @@
 
 mod child;
 mod content;
+mod doctor;
 mod flags;
+mod latency;
 mod memory;
 mod progress;
 mod report;
+mod reshard;
 mod samples;
+mod scale;
+mod storm;
 mod throughput;
 mod units;
+mod waiting;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -48,6 +54,16 @@ enum Command {
     /// Measure throughput and latency from a `serve`
     #[command(after_help = ENVIRONMENT)]
     Pull(throughput::PullFlags),
+    /// Abort transfers in flight while the peer freezes or dies, and check that nothing is harmed
+    Storm(storm::Flags),
+    /// Measure failure notices, aborts and bounded polls
+    Latency(latency::Flags),
+    /// Measure resharding and layer streaming, with Llama-3-8B's KV shape
+    Reshard(reshard::Flags),
+    /// Measure how time and memory grow with blocks and sessions
+    Scale(scale::Flags),
+    /// Report what this host offers, and how to mend what is wrong
+    Doctor(flags::EngineFlags),
 }
 
 fn main() -> ExitCode {
@@ -59,12 +75,21 @@ fn main() -> ExitCode {
 }
 
 fn execute(cli: &Cli) -> Result<()> {
-    start_logging(LevelFilter::WARN)?;
+    // These two fail thousands of transfers on purpose, and each would be a warning.
+    let fails_on_purpose = matches!(cli.command, Command::Storm(_) | Command::Latency(_));
+    start_logging(if fails_on_purpose { LevelFilter::ERROR } else { LevelFilter::WARN })?;
     let report = match &cli.command {
         Command::Run(flags) if cli.as_child => return throughput::serve_parent(flags),
         Command::Run(flags) => throughput::run(flags),
         Command::Serve(flags) => return throughput::serve(flags, cli.json),
         Command::Pull(flags) => throughput::pull(flags),
+        Command::Storm(flags) if cli.as_child => return storm::obey_parent(flags),
+        Command::Storm(flags) => storm::run(flags),
+        Command::Latency(flags) if cli.as_child => return latency::obey_parent(flags),
+        Command::Latency(flags) => latency::run(flags),
+        Command::Reshard(flags) => reshard::run(flags),
+        Command::Scale(flags) => scale::run(flags),
+        Command::Doctor(flags) => doctor::run(flags),
     };
     report?.conclude(cli.json)
 }

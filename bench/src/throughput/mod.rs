@@ -11,7 +11,7 @@ use clap::Args;
 
 pub use self::pull::Puller;
 pub use self::serve::Server;
-use crate::child::Child;
+use crate::child::{Child, hear_parent};
 use crate::flags::{self, EngineFlags, PoolFlags};
 use crate::progress::Progress;
 use crate::report::{Report, print_line};
@@ -43,7 +43,7 @@ pub struct Flags {
 }
 
 #[derive(Debug, Args)]
-#[command(mut_arg("blocks", ignored), mut_arg("inflight", ignored), mut_arg("seconds", ignored))]
+#[command(mut_args = hide_ignored)]
 pub struct ServeFlags {
     /// The address to listen on, such as 0.0.0.0:7400; port 0 picks a free one
     #[arg(long, value_name = "ADDR")]
@@ -57,9 +57,10 @@ pub struct ServeFlags {
     common: Flags,
 }
 
-/// Each pull says this for itself. `serve` accepts it, so that both can take the same flags.
-fn ignored(flag: clap::Arg) -> clap::Arg {
-    flag.hide(true)
+/// Each pull says these for itself. `serve` accepts them, so that both can take the same flags.
+fn hide_ignored(flag: clap::Arg) -> clap::Arg {
+    let is_ignored = ["blocks", "inflight", "seconds"].contains(&flag.get_id().as_str());
+    if is_ignored { flag.hide(true) } else { flag }
 }
 
 #[derive(Debug, Args)]
@@ -88,7 +89,9 @@ pub fn serve_parent(flags: &Flags) -> Result<()> {
     let (engine, address) = flags.engine.sender()?;
     let server = Server::new(engine, flags)?;
     print_line(&address)?;
-    server.serve()
+    server.serve_first()?;
+    // The parent says nothing, and ends this process when it is through.
+    hear_parent().map(drop)
 }
 
 pub fn serve(flags: &ServeFlags, json: bool) -> Result<()> {

@@ -84,7 +84,7 @@ impl Puller {
             }
             started == 0 || elapsed < seconds
         })?;
-        let link = ChosenLink::of(&self.engine)?;
+        let link = self.link()?;
         progress.show(1.0, "verifying");
         let (checked, wrong) = self.verify(&timed)?;
 
@@ -113,7 +113,7 @@ impl Puller {
 
     /// Opens the lanes and, time permitting, touches all of both pools. It then zeroes what it
     /// brought, which therefore can't pass verification.
-    fn warm_up(&mut self) -> Result<()> {
+    pub fn warm_up(&mut self) -> Result<()> {
         let pass = self.rows().max(self.sources.requests_per_pass());
         let warm_up = self.drive(|started, elapsed| {
             started == 0 || elapsed < if started < pass { WARM_UP.end } else { WARM_UP.start }
@@ -201,6 +201,10 @@ impl Puller {
             }
         }
         Ok((checked, wrong))
+    }
+
+    pub fn link(&self) -> Result<ChosenLink> {
+        ChosenLink::of(&self.engine)
     }
 
     pub fn bytes_per_second(&self, stretch: &Stretch) -> f64 {

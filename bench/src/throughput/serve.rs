@@ -40,8 +40,17 @@ impl Server {
 
     /// Returns only on an error.
     pub fn serve(self) -> Result<()> {
+        self.take_orders(usize::MAX)
+    }
+
+    /// Returns once a pull has come, which is then served in the background.
+    pub fn serve_first(self) -> Result<()> {
+        self.take_orders(1)
+    }
+
+    fn take_orders(self, mut count: usize) -> Result<()> {
         let server = Arc::new(self);
-        loop {
+        while count > 0 {
             let pulls = Arc::strong_count(&server) - 1;
             // A snapshot holds up the engine for a moment, so take few during a measurement.
             thread::sleep(Duration::from_millis(if pulls == 0 { 20 } else { 250 }));
@@ -60,8 +69,10 @@ impl Server {
                         }
                     })
                     .context("cannot start a thread for a pull")?;
+                count = count.saturating_sub(1);
             }
         }
+        Ok(())
     }
 
     fn fulfil(&self, order: &Order, answer: &SendSession) -> Result<()> {
