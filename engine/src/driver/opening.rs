@@ -37,7 +37,7 @@ pub(super) struct Call {
 
 enum Goal {
     Control { id: ConnectionId, untried: Vec<SocketAddr> },
-    Lane { id: LaneId, worker: usize, proposal: Option<Proposal>, opening: Opening },
+    Lane { id: LaneId, worker: usize, proposal: Option<Box<Proposal>>, opening: Opening },
     Answer,
 }
 
@@ -215,7 +215,7 @@ impl Control {
                     control.call(
                         address,
                         rail.local_ip(),
-                        Goal::Lane { id, worker, proposal: Some(proposal), opening },
+                        Goal::Lane { id, worker, proposal: Some(proposal.into()), opening },
                     );
                 }
             });
@@ -305,7 +305,7 @@ impl Control {
             }
             (Goal::Lane { id, worker, proposal, .. }, Opening::LaneOpened { answer }) => {
                 let Some(proposal) = proposal.take() else { return };
-                return self.finish_lane(*id, *worker, proposal, answer, call.socket);
+                return self.finish_lane(*id, *worker, *proposal, answer, call.socket);
             }
             (Goal::Answer, Opening::OpenControl { incarnation, peer_timeout }) => {
                 tracing::debug!(peer = %call.address, incarnation, "a receiver proved the secret");
