@@ -21,6 +21,17 @@ pub fn run_seed(seed: u64, journal: &mut Journal) {
         let fault = world.any_fault();
         world.at(at, node, Event::Fault(fault));
     }
+    // A lane must close under a read to force a replay or a leak, which chance seldom arranges.
+    if seed.is_multiple_of(8) {
+        let reader = groups[1][0];
+        if seed.is_multiple_of(16) {
+            world.at(0, reader, Event::Fault(Fault::JamFences(SECOND)));
+        }
+        for _ in 0..6 {
+            let at = world.moment();
+            world.at(at, reader, Event::Fault(Fault::BreakLane));
+        }
+    }
     world.heal_and_check("probe".into(), &groups[0], &groups[1]);
 }
 
