@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use kvferry_transport::{LinkKind, Options, RdmaRail};
+use kvferry_transport::{LinkKind, Options, RdmaRail, Spinner};
 
 use crate::address::Address;
 use crate::driver::{self, Setup};
@@ -47,7 +47,7 @@ impl EngineBuilder {
             secret: None,
             trust_network: false,
             staging_bytes: None,
-            spin: Duration::from_micros(50),
+            spin: Spinner::DEFAULT_LIMIT,
             settings: Settings::default(),
             options: Options::default(),
         }
@@ -137,7 +137,8 @@ impl EngineBuilder {
         self
     }
 
-    /// How long a thread looks for more work before it sleeps: 50 µs by default, at most 1 s.
+    /// How long a thread looks for more work before it sleeps: 250 µs by default, at most 1 s.
+    /// It sleeps at once while other threads need its core.
     pub fn spin(mut self, spin: Duration) -> Self {
         self.spin = spin;
         self

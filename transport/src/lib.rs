@@ -99,6 +99,7 @@ mod rdma;
 mod registration;
 mod route;
 mod setup;
+mod spin;
 mod staging;
 mod sync;
 mod tagged;
@@ -136,6 +137,9 @@ pub use setup::{Lane, Proposal};
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub use tcp::decode_lane_requests;
+// For the engine's control thread. Not part of the stable API.
+#[doc(hidden)]
+pub use spin::Spinner;
 pub use transport::Transport;
 
 // A private field, or a feature, could otherwise take this promise back unnoticed.

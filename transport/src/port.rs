@@ -17,6 +17,7 @@ use crate::inbound::Inbound;
 use crate::link::{Completion, LaneId, Link, LinkEvent, LinkKind};
 use crate::pool::PoolId;
 use crate::setup::Lane;
+use crate::spin::Spinner;
 use crate::staging::Staging;
 use crate::transport::Transport;
 
@@ -41,8 +42,7 @@ pub struct Port {
     events: Vec<LinkEvent>,
     in_flight: usize,
     waker: PortWaker,
-    spin: Duration,
-    last_busy: Instant,
+    spinner: Spinner,
 }
 
 impl Port {
@@ -56,14 +56,14 @@ impl Port {
             events: Vec::new(),
             in_flight: 0,
             waker: PortWaker::new()?,
-            spin: Duration::from_micros(50),
-            last_busy: Instant::now(),
+            spinner: Spinner::new(Spinner::DEFAULT_LIMIT),
         })
     }
 
-    /// Sets how long [`poll`](Link::poll) spins after the last work before it sleeps: 50 µs at first.
+    /// Sets how long [`poll`](Link::poll) spins after the last work before it sleeps: 250 µs at first.
+    /// It does not spin while other threads need the core.
     pub fn set_spin(&mut self, spin: Duration) {
-        self.spin = spin;
+        self.spinner = Spinner::new(spin);
     }
 
     /// A handle with which any thread can make [`poll`](Link::poll) return.
@@ -210,17 +210,12 @@ impl Link for Port {
             let busy = self.turn(events);
             let now = Instant::now();
             if busy {
-                self.last_busy = now;
+                self.spinner.worked(now);
             }
             if self.waker.take() || events.len() > known || now >= deadline {
                 return;
             }
-            if busy {
-                continue;
-            }
-            if now - self.last_busy < self.spin {
-                std::thread::yield_now();
-            } else {
+            if !busy && !self.spinner.spin(now) {
                 self.sleep(deadline);
             }
         }

@@ -89,7 +89,8 @@ impl Transport {
     pub fn route(&self, card: &[u8], source: Affinity, destination: Affinity) -> Result<Route> {
         let card = Card::decode(card)?;
         let mut links = LINKS.to_vec();
-        if source.on_device() || destination.on_device() {
+        let on_gpu = source.on_device() || destination.on_device();
+        if on_gpu {
             links.swap(0, 1);
         }
         links.retain(|&link| self.0.options.allows(link).is_ok());
@@ -108,7 +109,7 @@ impl Transport {
                         reasons.push("the best link that both ends have".into());
                     }
                     reasons.extend(remark);
-                    return Ok(Route::new(link, reasons.join("; "), rails));
+                    return Ok(Route::new(link, reasons.join("; "), rails, on_gpu));
                 }
                 // A shortage passes, and must not settle the choice for as long as the peer lives.
                 Err(error)
@@ -169,10 +170,11 @@ impl Transport {
 }
 
 impl Route {
-    fn new(link: LinkKind, reason: String, rails: Vec<Rail>) -> Self {
+    fn new(link: LinkKind, reason: String, rails: Vec<Rail>, on_gpu: bool) -> Self {
         let (lanes_per_rail, chunk_bytes, window_bytes) = match link {
-            LinkKind::Tcp => (1, Chunk::MAX_BYTES, 4 << 20),
-            LinkKind::Local => (1, Chunk::MAX_BYTES, 4 << 20),
+            // A small window keeps the socket's buffers in the CPU's cache.
+            LinkKind::Tcp if !on_gpu => (1, 256 << 10, 1 << 20),
+            LinkKind::Tcp | LinkKind::Local => (1, Chunk::MAX_BYTES, 4 << 20),
             // A queue pair has only some 16 reads under way, too few to fill a NIC with small pages.
             LinkKind::Rdma => (4, 512 << 10, 1 << 20),
         };

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use kvferry_transport::Spinner;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Token};
 
@@ -143,9 +144,9 @@ impl Control {
         let _guard = FailOnPanic(self.hub.clone());
         let inbox = self.runtime.control.clone();
         let (mut events, mut scratch) = (Events::with_capacity(256), vec![0; 64 << 10]);
-        let mut last_busy = Instant::now();
+        let mut spinner = Spinner::new(self.runtime.spin);
         while !self.is_finished() {
-            self.wait(&mut events, last_busy.elapsed() < self.runtime.spin);
+            self.wait(&mut events, &mut spinner);
             let tasks = std::mem::take(&mut *lock(&inbox.tasks));
             let busy = !events.is_empty() || !tasks.is_empty() || !self.unread.is_empty();
             events.iter().for_each(|event| self.handle(event));
@@ -158,17 +159,15 @@ impl Control {
             let now = Instant::now();
             self.run_timers(now);
             if busy {
-                last_busy = now;
+                spinner.worked(now);
             }
         }
     }
 
-    fn wait(&mut self, events: &mut Events, spin: bool) {
+    fn wait(&mut self, events: &mut Events, spinner: &mut Spinner) {
         let inbox = &self.runtime.control;
         let mut timeout = Duration::ZERO;
-        if self.unread.is_empty() && spin {
-            std::thread::yield_now();
-        } else if self.unread.is_empty() {
+        if self.unread.is_empty() && !spinner.spin(Instant::now()) {
             inbox.asleep.store(true, Ordering::SeqCst);
             if lock(&inbox.tasks).is_empty() {
                 let own = self.calls.values().map(|call| call.deadline).chain(self.accept_at);
