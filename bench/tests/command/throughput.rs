@@ -37,13 +37,14 @@ fn verification_fails_on_damaged_data() {
 
 #[test]
 fn mistakes_are_named() {
+    let no_device = if cfg!(feature = "rdma") { "no RDMA device" } else { "rdma" };
     for (arguments, cause) in [
         ("run --block-bytes 4pages", "such as 4096, 32KiB"),
         ("run --blocks 0", "--blocks"),
         ("run --seconds nan", "--seconds"),
         ("run --pool-bytes 1MiB", "raise --pool-bytes"),
         ("run --workers 0", "workers"),
-        ("run --link rdma --rdma-device absent", "rdma"),
+        ("run --link rdma --rdma-device absent", no_device),
         ("run --pool-bytes 1MiB --blocks 1 --memory cuda --gpu 999", "CUDA"),
         ("run --pool-bytes 100TiB --block-bytes 1GiB --blocks 1 --foreign", "100 TiB"),
         ("pull --from no-port --pool-bytes 1MiB --blocks 1", "no-port"),
