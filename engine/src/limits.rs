@@ -30,7 +30,8 @@ pub(crate) const PEERS: usize = 4096;
 pub(crate) const LANES_PER_PEER: usize = 1024;
 pub(crate) const LANES_PER_ROUTE: usize = 256;
 pub(crate) const ROUTES_PER_PEER: usize = 64;
-pub(crate) const UNAUTHENTICATED_CONNECTIONS: usize = 256;
+/// Callers whose connection is not established yet, whether or not they have proved the secret.
+pub(crate) const HANDSHAKES: usize = 256;
 /// Sessions that one queue keeps.
 pub(crate) const QUEUE_SESSIONS: usize = 1 << 20;
 /// Declines waiting for one peer to be reached.

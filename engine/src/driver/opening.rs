@@ -17,7 +17,7 @@ use super::worker::Job;
 use super::{Runtime, random};
 use crate::address::Address;
 use crate::error::{Error, ErrorKind, Result};
-use crate::hub::Nudge;
+use crate::hub::{Hub, Nudge};
 use crate::limits;
 use crate::machine::{ConnectionId, LaneRequest};
 use crate::wire::frame::{HEADER_BYTES, frame_size};
@@ -125,10 +125,6 @@ impl Call {
             }
         }
     }
-
-    fn is_stranger(&self) -> bool {
-        matches!(self.goal, Goal::Answer) && !matches!(self.step, Step::Trusted)
-    }
 }
 
 /// Handshake frames are far smaller than a fresh socket's buffer, so they never have to wait.
@@ -147,6 +143,14 @@ fn write_opening(socket: &TcpStream, opening: &Opening) -> Result<()> {
     let mut out = Vec::new();
     opening.encode(&mut out);
     write_small(socket, &out)
+}
+
+fn refuse(hub: &Hub, socket: &TcpStream, caller: SocketAddr, cause: &Error) {
+    // A health check connects and leaves, and a receiver may give up on a lane; neither is news.
+    if cause.kind() != ErrorKind::Unreachable {
+        hub.run(|machine| machine.refused(&caller.to_string(), cause));
+    }
+    let _ = write_opening(socket, &Opening::Refuse(cause.clone()));
 }
 
 fn connect(address: SocketAddr, from: Option<IpAddr>) -> io::Result<TcpStream> {
@@ -235,19 +239,12 @@ impl Control {
 
     pub(super) fn answer(&mut self, socket: TcpStream, address: SocketAddr) {
         // The oldest makes way, so silent connections can't lock real peers out.
-        let strangers =
-            || self.calls.iter().filter(|(_, call)| call.is_stranger()).map(|(&token, _)| token);
-        if let Some(oldest) = strangers()
-            .next()
-            .filter(|_| strangers().count() >= limits::UNAUTHENTICATED_CONNECTIONS)
+        let mut callers = self.calls.iter().filter(|(_, call)| matches!(call.goal, Goal::Answer));
+        if let Some((&oldest, _)) = callers.next()
+            && 1 + callers.count() >= limits::HANDSHAKES
         {
-            self.fail_call(
-                oldest,
-                &Error::new(
-                    ErrorKind::Unreachable,
-                    "too many connections have not proved the secret yet",
-                ),
-            );
+            let message = "too many connections have not finished their handshake";
+            self.fail_call(oldest, &Error::new(ErrorKind::Unreachable, message));
         }
         let prepared = socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true));
         if let (Ok(()), Ok(nonce)) = (prepared, random()) {
@@ -378,10 +375,7 @@ impl Control {
                         Err(cause) => hub.run(|machine| machine.lane_closed(id, &cause)),
                     }
                 }
-                Err(cause) => {
-                    hub.run(|machine| machine.refused(&address.to_string(), &cause));
-                    let _ = write_opening(&socket, &Opening::Refuse(cause));
-                }
+                Err(cause) => refuse(&hub, &socket, address, &cause),
             }
         });
     }
@@ -406,11 +400,7 @@ impl Control {
     fn fail_call(&mut self, token: Token, cause: &Error) {
         let Some(call) = self.calls.remove(&token) else { return };
         if matches!(call.goal, Goal::Answer) {
-            // A health check connects and leaves, and a receiver may give up on a lane; neither is news.
-            if cause.kind() != ErrorKind::Unreachable {
-                self.hub.run(|machine| machine.refused(&call.address.to_string(), cause));
-            }
-            let _ = write_opening(&call.socket, &Opening::Refuse(cause.clone()));
+            refuse(&self.hub, &call.socket, call.address, cause);
         }
         self.close(&call.socket);
         self.give_up(call.goal, cause);

@@ -7,6 +7,7 @@ use super::records::Role;
 use super::{ConnectionId, Machine};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::TransferId;
+use crate::limits;
 use crate::wire::message::{Message, Seat, SessionNo, Want};
 
 /// One receiver's session, as its sender sees it.
@@ -97,12 +98,9 @@ impl Machine {
         {
             let message = "too many requests wait for sends that have not started; raise the sender's `max_sessions`";
             self.dismiss([reader], &Error::new(ErrorKind::Exhausted, message));
-        } else if self
-            .waiting
-            .get(&id)
-            .is_some_and(|others| others.iter().any(|other| same_seat(other, &reader)))
+        } else if let Some(cause) =
+            self.waiting.get(&id).and_then(|others| no_room(&id, others, &reader))
         {
-            let cause = seat_taken(&id, reader.seat);
             self.dismiss([reader], &cause);
         } else {
             self.waiting.entry(id).or_insert_with(|| Vec::with_capacity(1)).push(reader);
@@ -210,6 +208,15 @@ impl Machine {
             self.say(connection, Message::Fail { sessions, cause: cause.clone() });
         }
     }
+}
+
+/// The list of one id is searched for each message, so it must stay short.
+fn no_room(id: &TransferId, waiting: &[Reader], reader: &Reader) -> Option<Error> {
+    if waiting.len() >= limits::RANKS as usize {
+        let message = format!("{} requests wait for transfer {id} already", waiting.len());
+        return Some(Error::new(ErrorKind::Exhausted, message));
+    }
+    waiting.iter().any(|other| same_seat(other, reader)).then(|| seat_taken(id, reader.seat))
 }
 
 pub(super) fn same_seat(a: &Reader, b: &Reader) -> bool {

@@ -67,6 +67,32 @@ fn waiting_requests() {
 }
 
 #[test]
+fn waiting_requests_for_one_id() {
+    let (prefill, decode) = trusting_pair();
+    let (mut flood, _) = Raw::receiver(prefill.address());
+    for session in 0..=4096 {
+        let request = Frame::new(raw::REQUEST).u64(session.into()).id(1);
+        flood.send(&request.u32(session / 4096).u32(session % 4096).u32(4096));
+    }
+    let notice = flood.expect(raw::FAIL);
+    assert_eq!(notice.u64_at(4), 4096);
+    assert_says(notice.text(), "4096 requests wait for transfer 1");
+    drop(flood);
+    settle(&prefill, &decode);
+}
+
+#[test]
+fn connections_that_stop_after_their_proof() {
+    isolated(|| {
+        allow_descriptors(1024);
+        let (prefill, decode) = trusting_pair();
+        let mut silent: Vec<_> = (0..257).map(|_| Raw::trusted(prefill.address())).collect();
+        assert_says(silent[0].expect(raw::REFUSE).text(), "too many connections");
+        settle(&prefill, &decode);
+    });
+}
+
+#[test]
 fn connections_without_a_proof() {
     isolated(|| {
         allow_descriptors(1024);
