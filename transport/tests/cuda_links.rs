@@ -3,7 +3,7 @@
 mod cuda_support;
 mod support;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cuda_support::{
     assert_passes, child_case, enter_primary, get, isolated, map_pages, run_again, set,
@@ -273,7 +273,9 @@ fn double_a_dropped_port_leaks_what_a_stuck_copy_may_write() {
         assert_eq!((read.released.try_recv(), is_freed(&freed)), (Ok(Release::Leaked), false));
         // It would fault if either side had been unmapped.
         set("paused", 0);
+        let deadline = Instant::now() + Duration::from_secs(60);
         while get("queued") > 0 {
+            assert!(Instant::now() < deadline, "the copies never finished");
             std::thread::yield_now();
         }
     });

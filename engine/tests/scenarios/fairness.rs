@@ -1,6 +1,6 @@
 //! What is stuck, large or noisy must not hold up the rest.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -167,25 +167,29 @@ fn a_flood_from_one_peer_harms_no_transfer_of_another() {
         let patient = decode.cache.recv(1, [prefill.address()], &blocks).gate(&gate);
         let patient = patient.start_on(&decode.queue).unwrap();
 
-        let (requests, enough) = (AtomicU64::new(0), AtomicBool::new(false));
+        let requests = AtomicU64::new(0);
         thread::scope(|scope| {
-            scope.spawn(|| {
-                let deadline = Instant::now() + PATIENCE;
-                while !enough.load(Ordering::Relaxed) && Instant::now() < deadline {
-                    let id = 1000 + requests.fetch_add(1, Ordering::Relaxed);
-                    drop(noisy.cache.recv_later(id, [prefill.address()]).start().unwrap());
-                    noisy.engine.decline(format!("never-{id}"), [prefill.address()]).unwrap();
+            let victim = scope.spawn(|| {
+                eventually("the flood has begun", || requests.load(Ordering::Relaxed) > 100);
+                // The flood must get on as well, but has no rate to keep.
+                let (mut probes, mut latest) = (0, (0, Instant::now()));
+                while probes < 20 || latest.0 < 2000 {
+                    decode.probe(&prefill);
+                    probes += 1;
+                    let sent = requests.load(Ordering::Relaxed);
+                    if sent > latest.0 {
+                        latest = (sent, Instant::now());
+                    }
+                    assert!(latest.1.elapsed() < PATIENCE, "the flood stopped at {sent} requests");
                 }
+                gate.open();
+                decode.assert_receives(&patient, &blocks);
             });
-            eventually("the flood has begun", || requests.load(Ordering::Relaxed) > 100);
-            let mut probes = 0;
-            while probes < 20 || requests.load(Ordering::Relaxed) < 2000 {
-                decode.probe(&prefill);
-                probes += 1;
+            while !victim.is_finished() {
+                let id = 1000 + requests.fetch_add(1, Ordering::Relaxed);
+                drop(noisy.cache.recv_later(id, [prefill.address()]).start().unwrap());
+                noisy.engine.decline(format!("never-{id}"), [prefill.address()]).unwrap();
             }
-            gate.open();
-            decode.assert_receives(&patient, &blocks);
-            enough.store(true, Ordering::Relaxed);
         });
         settle(&prefill, &noisy);
         decode.audit();
