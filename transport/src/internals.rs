@@ -1,11 +1,10 @@
 //! Hooks for this project's benchmarks and fuzzers. Not part of the stable API.
 
 use crate::chunk::Run;
-use crate::direct::pieces::Cursor;
 use crate::error::Result;
 use crate::memory::Memory;
 use crate::rdma::Keys;
-use crate::rdma::requests::{MAX_CHAIN, Requests, Sides};
+use crate::rdma::requests::{Limits, MAX_CHAIN, Position, Requests, Sides};
 use crate::route::card::Card;
 use crate::setup::message::{Answer, Request};
 
@@ -57,9 +56,12 @@ impl RequestBuilder {
     /// If a run lies outside the regions.
     pub fn build(&mut self, runs: &[Run]) -> usize {
         let sides = Sides { source: &self.keys, destination: &self.keys };
-        let (mut cursor, mut requests) = (Cursor::default(), 0);
-        while !cursor.is_at_end(runs)
-            && self.chain.build(runs, &mut cursor, sides, MAX_CHAIN, 6).is_some()
+        // A lane learns these at run time.
+        let limits =
+            std::hint::black_box(Limits { requests: MAX_CHAIN, entries: 6, bytes: 1 << 20 });
+        let (mut position, mut requests) = (Position::default(), 0);
+        while !position.is_at_end(runs)
+            && self.chain.build(runs, &mut position, sides, limits).is_some()
         {
             requests += std::hint::black_box(&self.chain).len();
         }

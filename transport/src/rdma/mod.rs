@@ -4,6 +4,7 @@ mod address;
 mod connection;
 mod device;
 mod memlock;
+mod pace;
 mod queue;
 mod regions;
 mod report;

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use super::address::Keys;
 use super::device::WorkDone;
+use super::pace::Pace;
 use super::queue::SendQueue;
-use super::requests::{MAX_CHAIN, Requests, Sides};
+use super::requests::{Limits, MAX_CHAIN, Position, Requests, Sides};
 use crate::chunk::{Chunk, ChunkId, Run};
 use crate::direct::message::Reach;
-use crate::direct::pieces::{Cursor, are_tiny};
+use crate::direct::pieces::are_tiny;
 use crate::direct::reader::{Finished, Reader, Regions};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::Completion;
@@ -27,7 +28,7 @@ const MAX_UNPOSTED_JOBS: usize = 64;
 struct Job {
     chunk: Chunk,
     source: Regions<Keys>,
-    cursor: Cursor,
+    position: Position,
     /// One more than the number of its latest request, or 0 before the first.
     end: u64,
     /// How it ends, if not as `Done`. No more of it is posted then.
@@ -36,7 +37,7 @@ struct Job {
 
 impl Job {
     fn is_through_posting(&self) -> bool {
-        self.fate.is_some() || self.cursor.is_at_end(&self.chunk.runs)
+        self.fate.is_some() || self.position.is_at_end(&self.chunk.runs)
     }
 }
 
@@ -49,6 +50,7 @@ pub(crate) struct Requester<Q> {
     completed: u64,
     /// Whether the latest request is unsignalled, because the rest of its chain was refused.
     loose_end: bool,
+    pace: Pace,
     chain: Requests,
     done: Vec<WorkDone>,
     armed: bool,
@@ -65,6 +67,7 @@ impl<Q: SendQueue> Requester<Q> {
             posted: 0,
             completed: 0,
             loose_end: false,
+            pace: Pace::new(),
             chain: Requests::default(),
             done: Vec::new(),
             armed: false,
@@ -84,6 +87,7 @@ impl<Q: SendQueue> Requester<Q> {
         if (self.posted - self.completed) as usize + chain_len > max_requests {
             return Ok(false);
         }
+        let Some(room) = self.pace.room() else { return Ok(false) };
         if self.started.back().is_none_or(Job::is_through_posting) {
             let Some(job) = self.unposted.pop_front() else { return Ok(false) };
             self.started.push_back(job);
@@ -91,13 +95,15 @@ impl<Q: SendQueue> Requester<Q> {
         let Some(job) = self.started.back_mut() else { return Ok(false) };
         let built = self.queue.local_keys(job.chunk.destination.pool()).and_then(|keys| {
             let sides = Sides { source: &job.source, destination: keys };
-            self.chain.build(&job.chunk.runs, &mut job.cursor, sides, chain_len, max_entries)
+            let limits = Limits { requests: chain_len, entries: max_entries, bytes: room };
+            self.chain.build(&job.chunk.runs, &mut job.position, sides, limits)
         });
-        if built.is_none() {
+        let Some(bytes) = built else {
             job.fate =
                 Some(Completion::Failed(Error::invalid("the chunk is out of the NIC's reach")));
             return Ok(true);
-        }
+        };
+        let now = Instant::now();
         // SAFETY: the entries lie in the job's checked destination, whose lease it keeps until the
         // request numbered `end - 1` has completed, and leaks otherwise.
         let result = unsafe { self.queue.post(&self.chain, self.posted) };
@@ -105,6 +111,7 @@ impl<Q: SendQueue> Requester<Q> {
             result.as_ref().map_or_else(|(accepted, _)| *accepted, |()| self.chain.len());
         self.posted += accepted as u64;
         job.end = self.posted;
+        self.pace.note_posted(self.posted, bytes, now);
         result.map(|()| true).map_err(|(accepted, cause)| {
             self.loose_end = accepted > 0;
             self.failure("post a READ", cause)
@@ -125,6 +132,9 @@ impl<Q: SendQueue> Requester<Q> {
             } else if healthy {
                 result = Err(self.blame(work));
             }
+        }
+        if !done.is_empty() {
+            self.pace.note_completed(self.completed, Instant::now());
         }
         self.done = done;
         result.map(|()| !self.done.is_empty())
@@ -242,7 +252,7 @@ impl<Q: SendQueue> Reader for Requester<Q> {
         self.unposted.push_back(Job {
             chunk,
             source,
-            cursor: Cursor::default(),
+            position: Position::default(),
             end: 0,
             fate: None,
         });

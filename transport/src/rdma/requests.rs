@@ -38,6 +38,29 @@ pub(crate) struct Sides<'a> {
     pub(crate) destination: &'a [Option<Keys>],
 }
 
+/// The most that one chain may hold.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub(crate) requests: usize,
+    /// In each request.
+    pub(crate) entries: usize,
+    pub(crate) bytes: u32,
+}
+
+/// How far the runs of a chunk have been turned into requests.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Position {
+    cursor: Cursor,
+    /// The bytes of the next piece that earlier chains hold.
+    taken: u32,
+}
+
+impl Position {
+    pub(crate) fn is_at_end(&self, runs: &[Run]) -> bool {
+        self.cursor.is_at_end(runs)
+    }
+}
+
 impl Requests {
     pub(crate) fn len(&self) -> usize {
         self.requests.len()
@@ -48,50 +71,66 @@ impl Requests {
         Self { requests: vec![Request { address: 0, key: 0, entries: 0 }], entries: Vec::new() }
     }
 
-    /// Replaces the chain with one for the checked `runs` from `cursor` on, and moves that past it.
-    /// `None` if a region has no keys.
+    /// Replaces the chain with one for the checked `runs` from `position` on, moves that past it,
+    /// and returns its bytes. `None` if a region has no keys.
     pub(crate) fn build(
         &mut self,
         runs: &[Run],
-        cursor: &mut Cursor,
+        position: &mut Position,
         sides: Sides<'_>,
-        max_requests: usize,
-        max_entries: usize,
-    ) -> Option<()> {
+        limits: Limits,
+    ) -> Option<u32> {
         self.requests.clear();
         self.entries.clear();
-        let (mut ahead, mut source_end) = (*cursor, 0);
+        let Position { mut cursor, mut taken } = *position;
+        let (mut ahead, mut room, mut source_end) = (cursor, limits.bytes, 0);
         while let Some(piece) = ahead.next(runs) {
-            let (from, remote_key) =
-                sides.source[piece.source_region].as_ref()?.locate(piece.source_offset);
-            let (to, key) = sides.destination[piece.destination_region]
-                .as_ref()?
-                .locate(piece.destination_offset);
-            let entry = Entry { address: to, len: piece.len, key };
-            let has_room = self.requests.len() < max_requests;
-            let open = self
-                .requests
-                .last_mut()
-                .filter(|last| source_end == from && last.key == remote_key);
-            match (open, self.entries.last_mut()) {
-                (Some(_), Some(last))
-                    if last.address + u64::from(last.len) == to && last.key == key =>
-                {
-                    last.len += piece.len;
+            let (from, remote_key) = (sides.source[piece.source_region].as_ref()?)
+                .locate(piece.source_offset + u64::from(taken));
+            let (to, key) = (sides.destination[piece.destination_region].as_ref()?)
+                .locate(piece.destination_offset + u64::from(taken));
+            let request = Request { address: from, key: remote_key, entries: 1 };
+            let entry = Entry { address: to, len: piece.len - taken, key };
+            if entry.len > room {
+                // Only a piece that no chain could hold is cut.
+                if self.requests.is_empty() {
+                    self.push(request, Entry { len: room, ..entry });
+                    (taken, room) = (taken + room, 0);
                 }
-                (Some(request), _) if (request.entries as usize) < max_entries => {
-                    request.entries += 1;
-                    self.entries.push(entry);
-                }
-                _ if has_room => {
-                    self.requests.push(Request { address: from, key: remote_key, entries: 1 });
-                    self.entries.push(entry);
-                }
-                _ => break,
+                break;
             }
-            (*cursor, source_end) = (ahead, from + u64::from(piece.len));
+            if from != source_end || !self.extend_last(remote_key, entry, limits.entries) {
+                if self.requests.len() == limits.requests {
+                    break;
+                }
+                self.push(request, entry);
+            }
+            (cursor, taken) = (ahead, 0);
+            (room, source_end) = (room - entry.len, from + u64::from(entry.len));
         }
-        Some(())
+        *position = Position { cursor, taken };
+        Some(limits.bytes - room)
+    }
+
+    #[inline]
+    fn push(&mut self, request: Request, entry: Entry) {
+        self.requests.push(request);
+        self.entries.push(entry);
+    }
+
+    /// Makes the last request read on into `entry`, if it can.
+    fn extend_last(&mut self, remote_key: u32, entry: Entry, max_entries: usize) -> bool {
+        let request = self.requests.last_mut().filter(|request| request.key == remote_key);
+        let Some((request, last)) = request.zip(self.entries.last_mut()) else { return false };
+        if last.address + u64::from(last.len) == entry.address && last.key == entry.key {
+            last.len += entry.len;
+        } else if (request.entries as usize) < max_entries {
+            request.entries += 1;
+            self.entries.push(entry);
+        } else {
+            return false;
+        }
+        true
     }
 }
 
@@ -107,13 +146,16 @@ mod tests {
     }
 
     /// For each byte that the chains move, in order: its source and key, its destination and key.
-    fn replay(runs: &[Run], max_requests: usize) -> (Vec<[(u64, u32); 2]>, usize) {
+    fn replay(runs: &[Run], max_requests: usize, max_bytes: u32) -> (Vec<[(u64, u32); 2]>, usize) {
         let (source, destination) = (keys(1 << 20), keys(2 << 20));
         let sides = Sides { source: &source, destination: &destination };
-        let (mut chain, mut cursor) = (Requests::default(), Cursor::default());
+        let limits = Limits { requests: max_requests, entries: 3, bytes: max_bytes };
+        let (mut chain, mut position) = (Requests::default(), Position::default());
         let (mut bytes, mut requests) = (Vec::new(), 0);
-        while !cursor.is_at_end(runs) {
-            chain.build(runs, &mut cursor, sides, max_requests, 3).unwrap();
+        while !position.is_at_end(runs) {
+            let built = chain.build(runs, &mut position, sides, limits).unwrap();
+            assert!((1..=max_bytes).contains(&built));
+            assert_eq!(chain.entries.iter().map(|entry| entry.len).sum::<u32>(), built);
             assert!((1..=max_requests).contains(&chain.len()));
             requests += chain.len();
             let mut entries = chain.entries.iter();
@@ -156,7 +198,10 @@ mod tests {
                     expected.push([at(1 << 20, run.source), at(2 << 20, run.destination)]);
                 }
             }
-            assert!(replay(&runs, 1 + seed as usize % 5).0 == expected, "seed {seed}");
+            for max_bytes in [3, 20, u32::MAX] {
+                let (moved, _) = replay(&runs, 1 + seed as usize % 5, max_bytes);
+                assert!(moved == expected, "seed {seed}, {max_bytes} bytes a chain");
+            }
         }
     }
 
@@ -168,7 +213,7 @@ mod tests {
             len: 8,
             count: 1,
         };
-        let requests = |runs: Vec<Run>| replay(&runs, MAX_CHAIN).1;
+        let requests = |runs: Vec<Run>| replay(&runs, MAX_CHAIN, u32::MAX).1;
         assert_eq!(requests((0..9).map(|at| run(0, at * 8, at * 8)).collect()), 1);
         assert_eq!(requests((0..9).map(|at| run(0, at * 8, at * 16)).collect()), 3);
         assert_eq!(requests((0..9).map(|at| run(0, at * 16, at * 8)).collect()), 9);

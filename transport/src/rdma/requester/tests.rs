@@ -87,8 +87,13 @@ struct Rig {
 impl Rig {
     /// Starts `chunks` chunks of four requests each, on a queue that accepts `room` requests.
     fn new(chunks: u32, room: usize) -> Self {
+        Self::with_pieces(chunks, room, 8)
+    }
+
+    /// The same, with `len` bytes in each of a chunk's four pieces.
+    fn with_pieces(chunks: u32, room: usize, len: u32) -> Self {
         let options = Options { link: Some(LinkKind::Tcp), ..Options::default() };
-        let memory = vec![Memory::host(4096).unwrap()];
+        let memory = vec![Memory::host((chunks * 8 * len) as usize).unwrap()];
         let pool = Transport::new(options).unwrap().register(memory, chunks).unwrap();
         let keys = &*vec![Some(Keys::whole(0, 1))].leak();
         let (running, completions) = Default::default();
@@ -97,8 +102,8 @@ impl Rig {
         let start = |id: u32| {
             let (notify, released) = mpsc::channel();
             let lease = pool.lease([id].into(), Access::Exclusive, move |how| _ = notify.send(how));
-            let place = Place { region: 0, offset: u64::from(id) * 64, stride: 16 };
-            let runs = vec![Run { source: place, destination: place, len: 8, count: 4 }];
+            let place = Place { region: 0, offset: (id * 8 * len).into(), stride: 2 * len };
+            let runs = vec![Run { source: place, destination: place, len, count: 4 }];
             let chunk = Chunk::new(ChunkId(id.into()), PoolId(0), lease.unwrap(), runs).unwrap();
             // SAFETY: the fake touches no memory.
             unsafe { requester.start(chunk, keys.into()) };
@@ -161,6 +166,20 @@ fn a_cancelled_chunk_waits_for_its_last_request() {
     assert_eq!(rig.ends(), []);
     rig.queue().complete(5, 0);
     assert_eq!(rig.ends(), [interrupted(0), (1, "done", Release::Safe)]);
+}
+
+#[test]
+fn a_new_lane_posts_little_of_a_large_chunk_and_a_cancel_spares_the_rest() {
+    let mut rig = Rig::with_pieces(2, usize::MAX, 128 << 10);
+    assert_eq!(rig.ends(), []);
+    assert_eq!(rig.queue().running.len(), 2);
+    rig.requester.cancel(ChunkId(0), &mut rig.finished);
+    rig.requester.cancel(ChunkId(1), &mut rig.finished);
+    rig.queue().complete(1, 0);
+    assert_eq!(rig.ends(), [interrupted(1)]);
+    rig.queue().complete(1, 0);
+    assert_eq!(rig.ends(), [interrupted(0)]);
+    assert!(rig.queue().running.is_empty());
 }
 
 #[test]
