@@ -11,7 +11,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Returns once each session has met its other side, or has ended.
 pub fn until_met<'a>(sessions: impl IntoIterator<Item = &'a Session>) -> Result<()> {
     for session in sessions {
-        until("the two sides to meet", || session.status().phase > Phase::Rendezvous)?;
+        until("the two sides to meet", || session.status().phase != Phase::Rendezvous)?;
     }
     Ok(())
 }

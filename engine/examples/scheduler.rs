@@ -44,7 +44,7 @@ impl Worker {
                 // A real decode would move the request to its batch, and keep the blocks till its end.
                 EventKind::Outcome(Ok(_)) => self.succeeded += 1,
                 EventKind::Outcome(Err(_)) => self.cancelled += 1,
-                EventKind::Release(Release::Safe) => self.free.extend(event.blocks()),
+                EventKind::Release(Release::Safe) => self.free.extend(event.blocks(0)),
                 // Leaked blocks stay out of the pool for good.
                 _ => {}
             }

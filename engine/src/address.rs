@@ -82,6 +82,11 @@ impl Address {
                     "peer {peer} has port 0; use the engine's `local_addr`"
                 )));
             }
+            if matches!(peer, Self::Socket(socket) if socket.ip().to_canonical().is_unspecified()) {
+                return Err(Error::invalid(format!(
+                    "peer {peer} is a wildcard; name an address of the prefill host"
+                )));
+            }
             if !seen.insert(peer) {
                 return Err(Error::invalid(format!(
                     "peer {peer} is listed twice; each prefill rank has its own engine"
@@ -164,7 +169,7 @@ mod tests {
     #[test]
     fn a_group_needs_distinct_reachable_peers() {
         assert!(Address::parse_peers(["a:1", "b:1"]).is_ok());
-        for peers in [&[][..], &["a:1", "A:1"], &["a:0"]] {
+        for peers in [&[][..], &["a:1", "A:1"], &["a:0"], &["0.0.0.0:1"], &["[::]:1"]] {
             assert_eq!(Address::parse_peers(peers).unwrap_err().kind(), ErrorKind::InvalidInput);
         }
     }

@@ -34,7 +34,6 @@ pub struct EngineBuilder {
     listen: Option<String>,
     secret: Option<Secret>,
     trust_network: bool,
-    staging_bytes: Option<usize>,
     spin: Duration,
     settings: Settings,
     options: Options,
@@ -46,7 +45,6 @@ impl EngineBuilder {
             listen: None,
             secret: None,
             trust_network: false,
-            staging_bytes: None,
             spin: Spinner::DEFAULT_LIMIT,
             settings: Settings::default(),
             options: Options::default(),
@@ -106,9 +104,10 @@ impl EngineBuilder {
         self
     }
 
-    /// Whether `tcp` sends without a copy. By default it does where that pays, which is not on loopback.
-    pub fn zero_copy(mut self, enabled: bool) -> Self {
-        self.options.zero_copy = Some(enabled);
+    /// Whether `tcp` sends without a copy. By default, or with `None`, it does where that pays,
+    /// which is not on loopback.
+    pub fn zero_copy(mut self, enabled: impl Into<Option<bool>>) -> Self {
+        self.options.zero_copy = enabled.into();
         self
     }
 
@@ -130,10 +129,10 @@ impl EngineBuilder {
         self
     }
 
-    /// Host buffers for GPU memory and for packing tiny pieces, over all workers. Each worker needs
-    /// at least 2 MiB, and has 16 MiB by default.
+    /// Each worker's host buffers for GPU memory and for packing tiny pieces: at least 2 MiB, and
+    /// 16 MiB by default.
     pub fn staging_bytes(mut self, bytes: usize) -> Self {
-        self.staging_bytes = Some(bytes);
+        self.options.staging_bytes = bytes;
         self
     }
 
@@ -187,11 +186,8 @@ impl EngineBuilder {
     /// # Errors
     /// If a setting is out of range, the address can't be bound or needs a secret, or a link that
     /// was asked for by name is unavailable.
-    pub fn build(mut self) -> Result<Engine> {
+    pub fn build(self) -> Result<Engine> {
         self.check()?;
-        if let Some(bytes) = self.staging_bytes {
-            self.options.staging_bytes = bytes / self.settings.workers;
-        }
         crate::telemetry::describe_metrics();
         driver::start(Setup {
             listen: self.listen.as_deref().map(Address::parse).transpose()?,

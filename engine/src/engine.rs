@@ -16,8 +16,9 @@ use crate::hub::Hub;
 use crate::id::TransferId;
 use crate::layout::Layout;
 use crate::limits;
+use crate::session::check_consumer;
 use crate::snapshot::Snapshot;
-use crate::status::{Direction, Ending};
+use crate::status::Ending;
 use crate::sync::{Mutex, lock};
 
 /// How long dropping the last handle waits for the threads, which go on by themselves after that.
@@ -51,7 +52,8 @@ impl Engine {
         Self(Arc::new(Shared { hub, transport, local_addr, caches: Mutex::new(Vec::new()) }))
     }
 
-    /// The address that the engine listens on, with the real port if 0 was asked for.
+    /// The address that the engine listens on, with the real port if 0 was asked for. If it is a
+    /// wildcard such as `0.0.0.0`, give peers one of the host's own addresses with that port.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.0.local_addr
     }
@@ -94,14 +96,17 @@ impl Engine {
 
     /// Aborts every session with this id, as [`Session::abort`](crate::Session::abort) does, and
     /// returns how each live one ended. A session that starts with the id later ends at once, and so
-    /// does a receiver that asks for it.
-    pub fn abort(&self, id: impl Into<TransferId>) -> Vec<(Direction, Ending)> {
+    /// does a receiver that asks for it. Other attempts of the same name are other ids.
+    ///
+    /// Decode has no prefill address before its session starts. For a request that will never get
+    /// one, call [`decline`](Self::decline).
+    pub fn abort(&self, id: impl Into<TransferId>) -> Vec<Ending> {
         let id = id.into();
         if id.check().is_err() {
             return Vec::new();
         }
         let cells = self.hub().run(|machine| machine.abort_id(&id));
-        cells.iter().map(|cell| (cell.direction, cell.ending())).collect()
+        cells.iter().map(|cell| cell.ending()).collect()
     }
 
     /// Tells the prefill ranks at `peers` that decode will never fetch `id`, so that they free its
@@ -129,12 +134,7 @@ impl Engine {
     ) -> Result<()> {
         let (id, peers) = (id.into(), Address::parse_peers(peers)?);
         id.check()?;
-        if consumer >= limits::CONSUMERS {
-            return Err(Error::invalid(format!(
-                "consumer {consumer} exceeds the limit of {} consumers, counted from 0",
-                limits::CONSUMERS
-            )));
-        }
+        check_consumer(consumer)?;
         self.hub().run(|machine| machine.decline(&id, consumer, peers))
     }
 

@@ -42,9 +42,20 @@ impl Gate {
         Self(Arc::new(Opener(Arc::new(Latch { event, state: Mutex::new(LatchState::default()) }))))
     }
 
-    /// Opens the gate, for good.
+    /// Opens the gate, for good. It does nothing to a gate that waits for a [`CudaEvent`].
     pub fn open(&self) {
-        self.0.0.resolve(Ok(()));
+        if self.0.0.event.is_none() {
+            self.0.0.resolve(Ok(()));
+        }
+    }
+
+    pub(crate) fn at_most_one(mut gates: Vec<Self>) -> Result<Option<Self>> {
+        match gates.len() {
+            0 | 1 => Ok(gates.pop()),
+            count => Err(Error::invalid(format!(
+                "a session starts with one gate, not {count}; use one that opens after all the work"
+            ))),
+        }
     }
 
     pub(crate) fn latch(&self) -> Arc<Latch> {

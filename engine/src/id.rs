@@ -113,6 +113,10 @@ impl fmt::Display for TransferId {
 
 impl fmt::Debug for TransferId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "TransferId({self})")
+        // Quoted, since 7 and "7" are different ids.
+        match self.name {
+            Name::Integer(_) => write!(f, "TransferId({self})"),
+            Name::Text(_) => write!(f, "TransferId(\"{self}\")"),
+        }
     }
 }

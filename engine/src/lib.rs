@@ -56,7 +56,7 @@ mod plan;
 mod queue;
 mod session;
 mod settings;
-#[cfg(any(test, feature = "internals"))]
+#[cfg(any(test, feature = "__internals"))]
 #[doc(hidden)]
 pub mod sim;
 mod snapshot;
@@ -71,11 +71,12 @@ pub use engine::Engine;
 pub use error::{Error, ErrorKind};
 pub use gate::Gate;
 pub use id::TransferId;
-/// The error of [`Memory`], [`CudaEvent`] and [`LinkKind`]. It converts to an [`Error`].
+/// The error of [`Memory`], [`CudaEvent`] and [`LinkKind`]. Convert it to an [`Error`] for its
+/// [`ErrorKind`].
 pub use kvferry_transport::Error as TransportError;
 pub use kvferry_transport::{CudaEvent, GpuPath, LinkKind, Memory, RdmaRail, Release};
 pub use layout::{Axis, Blocks, Component, KvShape, LayerGroup, Layout};
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 #[doc(hidden)]
 pub use plan::hooks as planning;
 pub use queue::{Event, EventKind, Queue};
@@ -85,7 +86,7 @@ pub use session::{
 };
 pub use snapshot::{PeerSnapshot, SessionSnapshot, Snapshot};
 pub use status::{Direction, Ending, Outcome, Phase, Receipt, Status};
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 #[doc(hidden)]
 pub use wire::conversation as codec;
 

@@ -32,11 +32,16 @@ impl fmt::Display for Direction {
     }
 }
 
-/// How far a session has come. The numbers are stable, and rise with progress.
+/// How far a session has come. The numbers are stable. They put bad news first and then rise with
+/// progress, so the least over several ranks is their common verdict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 #[repr(u8)]
 pub enum Phase {
+    /// It was aborted on this side.
+    Aborted = 1,
+    /// It ended for any cause but a local abort; a peer's abort counts as a failure.
+    Failed = 2,
     /// The other side has not started the transfer yet, or is still being reached.
     Rendezvous = 10,
     /// The sides have met, and wait for blocks or a gate.
@@ -47,10 +52,6 @@ pub enum Phase {
     Committing = 40,
     /// It ended well.
     Succeeded = 50,
-    /// It ended for any cause but a local abort; a peer's abort counts as a failure.
-    Failed = 60,
-    /// It was aborted on this side.
-    Aborted = 70,
 }
 
 impl Phase {
@@ -62,14 +63,14 @@ impl Phase {
     /// The phase with this number.
     pub fn from_code(code: u8) -> Option<Self> {
         use Phase::*;
-        [Rendezvous, Preparing, Transferring, Committing, Succeeded, Failed, Aborted]
+        [Aborted, Failed, Rendezvous, Preparing, Transferring, Committing, Succeeded]
             .into_iter()
             .find(|phase| phase.code() == code)
     }
 
     /// Whether the outcome is fixed.
     pub fn is_decided(self) -> bool {
-        self >= Self::Succeeded
+        matches!(self, Self::Aborted | Self::Failed | Self::Succeeded)
     }
 }
 
@@ -101,9 +102,7 @@ impl Status {
     /// both are.
     #[must_use]
     pub fn merge(self, other: Self) -> Self {
-        let latest = self.phase.max(other.phase);
-        let phase = if latest >= Phase::Failed { latest } else { self.phase.min(other.phase) };
-        Self { phase, released: self.released && other.released }
+        Self { phase: self.phase.min(other.phase), released: self.released && other.released }
     }
 }
 
@@ -145,6 +144,8 @@ impl Receipt {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ending {
+    /// Which side the session is.
+    pub direction: Direction,
     /// The outcome that won, which is a success if the abort came too late.
     pub outcome: Outcome,
     /// The release, if it has happened. For a sender it always has.
@@ -166,6 +167,7 @@ mod tests {
             assert_eq!(a.merge(a), a);
             for &b in &all {
                 assert_eq!(a.merge(b), b.merge(a));
+                assert_eq!(a.merge(b).phase.code(), a.phase.code().min(b.phase.code()));
                 for &c in &all {
                     assert_eq!(a.merge(b).merge(c), a.merge(b.merge(c)));
                 }

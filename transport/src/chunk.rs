@@ -131,7 +131,7 @@ impl Chunk {
     }
 
     /// Takes the chunk apart, for a simulated link.
-    #[cfg(feature = "internals")]
+    #[cfg(feature = "__internals")]
     #[doc(hidden)]
     pub fn into_parts(self) -> (ChunkId, PoolId, Lease, Vec<Run>) {
         (self.id, self.source, self.destination, self.runs)

@@ -39,7 +39,8 @@ pub enum SlotState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use = "leaked memory must not be reused"]
 pub enum Release {
-    /// Nothing touches the memory any more. Reuse it.
+    /// Nothing writes the memory any more, so reuse it. A source may still be read for a moment,
+    /// and other shared leases may still hold it.
     Safe,
     /// A device could not be stopped and may still write. Never reuse or free the memory.
     Leaked,
@@ -156,7 +157,7 @@ impl Lease {
     }
 
     /// Gives up this token without proof that its operation has stopped, for a simulated link.
-    #[cfg(feature = "internals")]
+    #[cfg(feature = "__internals")]
     #[doc(hidden)]
     pub fn leak(self) {
         self.mark_leaked();

@@ -85,7 +85,7 @@ mod direct;
 mod doctor;
 mod error;
 mod inbound;
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 #[doc(hidden)]
 pub mod internals;
 mod lease;
@@ -108,18 +108,18 @@ mod topology;
 mod transport;
 mod wire;
 
-#[cfg(not(feature = "internals"))]
+#[cfg(not(feature = "__internals"))]
 mod sealed {
     pub trait Sealed {}
 }
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 #[doc(hidden)]
 pub mod sealed {
     pub trait Sealed {}
 }
 
 pub use chunk::{Chunk, ChunkId, Place, Run};
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 #[doc(hidden)]
 pub use cuda::internals as cuda_internals;
 pub use cuda::{CudaEvent, Gpu};
@@ -134,7 +134,7 @@ pub use port::{Port, PortWaker};
 pub use registration::{Affinity, GpuPath};
 pub use route::{Rail, Route};
 pub use setup::{Lane, Proposal};
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 #[doc(hidden)]
 pub use tcp::decode_lane_requests;
 // For the engine's control thread. Not part of the stable API.

@@ -80,7 +80,7 @@ pub fn abort(criterion: &mut Criterion) {
 fn abort_in_flight(pair: &Pair, ids: &[u32], by_sender: bool) -> Option<Duration> {
     let (send, recv) = pair.start(ids, ids);
     let deadline = Instant::now() + Duration::from_secs(30);
-    while recv.status().phase < Phase::Transferring {
+    while matches!(recv.status().phase, Phase::Rendezvous | Phase::Preparing) {
         assert!(Instant::now() < deadline, "the transfer never began");
         thread::yield_now();
     }

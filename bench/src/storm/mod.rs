@@ -241,7 +241,7 @@ impl Storm<'_> {
     fn transfer(&mut self, scope: Scope) -> Result<(Duration, Option<String>)> {
         let (mut round, began) = self.begin(scope)?;
         for session in round.sessions() {
-            session.wait_until(began + TRANSFER_TIMEOUT);
+            let _ = session.wait_until(began + TRANSFER_TIMEOUT);
         }
         let time = began.elapsed();
         round.reuse_all_on_release();

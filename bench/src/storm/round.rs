@@ -144,7 +144,7 @@ fn reuse_as_released(reuser: &Mutex<Reuser>, inbox: &mpsc::Receiver<Note>) {
                 // Where nobody aborts, the outcome may have woken the future before the release.
                 let session = lock(reuser).session(released.index);
                 if let Some(session) = session.filter(|session| session.try_released().is_none()) {
-                    session.wait_released_until(released.at + RELEASE_AFTER_OUTCOME);
+                    let _ = session.wait_released_until(released.at + RELEASE_AFTER_OUTCOME);
                     released.at = Instant::now();
                 }
                 lock(reuser).reuse(&released);

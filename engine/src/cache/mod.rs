@@ -149,7 +149,7 @@ impl Cache {
         &self.0.card
     }
 
-    #[cfg(any(test, feature = "internals"))]
+    #[cfg(any(test, feature = "__internals"))]
     pub(crate) fn pool(&self) -> Result<Pool> {
         self.with_open(|open| Ok(open.pool.clone()))
     }

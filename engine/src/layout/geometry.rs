@@ -8,7 +8,7 @@ pub(super) const MAX_GROUPS: usize = 256;
 pub(super) const MAX_COMPONENTS: usize = 8192;
 pub(super) const MAX_FINGERPRINT_BYTES: usize = 1024;
 const MAX_REGIONS: u32 = kvferry_transport::Pool::MAX_REGIONS as u32;
-const MAX_RANKS: u32 = 1 << 16;
+const MAX_RANKS: u32 = crate::limits::RANKS;
 const MAX_SLOTS: u32 = 1 << 26;
 /// The cells of one component in one block. Their length fits a run's `u32`.
 const MAX_PAGE_BYTES: u64 = 1 << 31;

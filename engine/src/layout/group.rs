@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 ///
 /// // Layer 0 attends and layer 1 is recurrent. Both draw 64 KiB pages from one pool.
 /// const PAGE: usize = 64 << 10;
-/// let keys = Component::new(0, 256).heads(0..8, 8).block_stride(PAGE);
+/// let keys = Component::new(0, 256).held_heads(0..8, 8).block_stride(PAGE);
 /// let values = keys.clone().offset(PAGE / 2);
 /// let state = Component::new(0, 48 << 10).block_stride(PAGE);
 /// let layout = Layout::new([
@@ -73,6 +73,11 @@ impl LayerGroup {
         components.map(|component| component.region.saturating_add(1)).max().unwrap_or(0)
     }
 
+    /// The rank and group size that its first sharded component states.
+    pub(super) fn rank(&self) -> Option<(u32, u32)> {
+        self.layers.values().flatten().find_map(|component| component.rank)
+    }
+
     pub(super) fn build(&self, earlier: &[Group]) -> Result<Group> {
         let index = earlier.len();
         let space = match self.shares_ids_with {
@@ -113,6 +118,7 @@ pub struct Component {
     offset: usize,
     cell_bytes: usize,
     heads: Result<Heads>,
+    rank: Option<(u32, u32)>,
     block_stride: Option<usize>,
     strides: Option<(usize, usize)>,
     per_block: bool,
@@ -143,7 +149,7 @@ impl Heads {
         } else {
             Err(Error::invalid(format!(
                 "{total} heads do not divide evenly among {ranks} ranks; \
-                 state an uneven share with `KvShape::held_heads` or `Component::heads`"
+                 state an uneven share with `held_heads`"
             )))
         }
     }
@@ -157,6 +163,7 @@ impl Component {
             offset: 0,
             cell_bytes,
             heads: Ok(Heads { held: 0..1, total: 1, replica: (0, 1) }),
+            rank: None,
             block_stride: None,
             strides: None,
             per_block: false,
@@ -182,7 +189,7 @@ impl Component {
     }
 
     /// The heads that this shard holds, out of the model's `total`.
-    pub fn heads(mut self, held: Range<u32>, total: u32) -> Self {
+    pub fn held_heads(mut self, held: Range<u32>, total: u32) -> Self {
         self.heads = Ok(Heads { held, total, replica: (0, 1) });
         self
     }
@@ -191,6 +198,7 @@ impl Component {
     /// ranks than heads, neighbouring ranks hold copies of one head.
     pub fn shard(mut self, total: u32, rank: u32, ranks: u32) -> Self {
         self.heads = Heads::of_rank(total, rank, ranks);
+        self.rank = Some((rank, ranks));
         self
     }
 

@@ -48,7 +48,9 @@ struct Recipes;
 pub struct Layout {
     groups: Vec<LayerGroup>,
     fingerprint: Vec<u8>,
-    rank: (u32, u32),
+    rank: Option<(u32, u32)>,
+    /// The regions from this one on are dense tensors, which fill them.
+    first_tensor: Option<usize>,
     /// The first mistake in a constructor's arguments, kept for registration to report.
     defect: Option<Error>,
 }
@@ -57,7 +59,7 @@ impl Layout {
     /// The general form. Groups are numbered from 0 in this order, which peers must share.
     pub fn new(groups: impl IntoIterator<Item = LayerGroup>) -> Self {
         let groups = groups.into_iter().collect();
-        Self { groups, fingerprint: Vec::new(), rank: (0, 1), defect: None }
+        Self { groups, fingerprint: Vec::new(), rank: None, first_tensor: None, defect: None }
     }
 
     /// One region of `blocks` blocks that move whole. It has one layer, and one token a block.
@@ -123,6 +125,7 @@ impl Layout {
     /// ```
     pub fn and_tensors(mut self, shape: &KvShape, regions: &[Axis], axes: &[Axis]) -> Self {
         let first_region = self.groups.iter().map(LayerGroup::regions).max().unwrap_or(0);
+        self.first_tensor.get_or_insert(first_region);
         if self.groups.is_empty() {
             self.groups.push(shape.empty_group());
         }
@@ -142,13 +145,14 @@ impl Layout {
     /// This worker's rank among all `group_size` ranks of its prefill or decode group.
     ///
     /// A sender keeps its blocks until every rank of the decode group has answered. The default is
-    /// 0 of 1, or what the [`KvShape`] says.
+    /// what the [`KvShape`] or the first [sharded](Component::shard) component says, or else 0 of 1.
     pub fn rank(mut self, rank: u32, group_size: u32) -> Self {
-        self.rank = (rank, group_size);
+        self.rank = Some((rank, group_size));
         self
     }
 
-    /// The least length of each region, in order.
+    /// The length of each region, in order. One that holds [`tensors`](Self::tensors) must have
+    /// exactly that, and any other at least that.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the layout is inconsistent, overlaps
@@ -178,6 +182,16 @@ impl Layout {
                 )));
             }
         }
+        // A shape that is too small puts every stride in the wrong place, and nothing else shows it.
+        let regions = geometry.region_ends().into_iter().zip(region_lens).enumerate();
+        for (region, (end, &len)) in regions.skip(self.first_tensor.unwrap_or(usize::MAX)) {
+            if end != len as u64 {
+                return Err(Error::invalid(format!(
+                    "region {region} has {len} bytes, but its tensor has {end}; \
+                     check the shape, or register the tensor without its padding"
+                )));
+            }
+        }
         Ok(geometry)
     }
 
@@ -189,8 +203,9 @@ impl Layout {
         for group in &self.groups {
             groups.push(group.build(&groups)?);
         }
-        let geometry =
-            Geometry::new(self.fingerprint.clone(), self.rank, groups).map_err(Error::invalid)?;
+        let rank = self.rank.or_else(|| self.groups.iter().find_map(LayerGroup::rank));
+        let geometry = Geometry::new(self.fingerprint.clone(), rank.unwrap_or((0, 1)), groups)
+            .map_err(Error::invalid)?;
         overlap::check(&geometry)?;
         Ok(geometry)
     }

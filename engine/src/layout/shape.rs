@@ -152,7 +152,7 @@ impl KvShape {
                     .block_stride(strides[Axis::Block as usize])
                     .strides(strides[Axis::Token as usize], strides[Axis::Head as usize]);
                 let component = match &self.held_heads {
-                    Some(held) => component.heads(held.clone(), self.heads),
+                    Some(held) => component.held_heads(held.clone(), self.heads),
                     None => component.shard(self.heads, rank, ranks),
                 };
                 let component = if has(Axis::Token) { component } else { component.per_block() };

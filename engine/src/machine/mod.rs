@@ -7,7 +7,7 @@ mod action;
 mod connections;
 mod inspect;
 mod lanes;
-#[cfg(any(test, feature = "internals"))]
+#[cfg(any(test, feature = "__internals"))]
 mod leftovers;
 mod peers;
 mod pull;

@@ -6,7 +6,7 @@
 mod assign;
 mod coverage;
 mod cut;
-#[cfg(any(test, feature = "internals"))]
+#[cfg(any(test, feature = "__internals"))]
 pub mod hooks;
 mod intake;
 mod runs;

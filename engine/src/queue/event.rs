@@ -61,26 +61,17 @@ impl Event {
         &self.kind
     }
 
-    /// The ids of the blocks concerned, each once. For a release, those that the session held; other
-    /// sends may still hold a shared prefix. For the outcome of a failed receive, those that are
-    /// poisoned. For any other outcome, none.
-    pub fn blocks(&self) -> Vec<u32> {
-        distinct_ids(self.extents.iter().collect())
+    /// The ids of the blocks concerned in one group of layers, each once. Most layouts have just
+    /// group 0.
+    ///
+    /// For a release, those that the session held; other sends may still hold a shared prefix. For
+    /// the outcome of a failed receive, those that are poisoned. For any other outcome, none.
+    pub fn blocks(&self, group: usize) -> Vec<u32> {
+        let extents = self.extents.iter().filter(|extent| usize::from(extent.group) == group);
+        let mut seen = HashSet::with_capacity(extents.clone().next().map_or(0, |e| e.ids.len()));
+        extents
+            .flat_map(|extent| extent.ids.iter().copied())
+            .filter(|&id| seen.insert(id))
+            .collect()
     }
-
-    /// Like [`blocks`](Self::blocks), for one group of a layout that has several.
-    pub fn group_blocks(&self, group: usize) -> Vec<u32> {
-        distinct_ids(
-            self.extents.iter().filter(|extent| usize::from(extent.group) == group).collect(),
-        )
-    }
-}
-
-fn distinct_ids(extents: Vec<&Extent>) -> Vec<u32> {
-    let mut seen = HashSet::with_capacity(extents.first().map_or(0, |extent| extent.ids.len()));
-    extents
-        .iter()
-        .flat_map(|extent| extent.ids.iter().copied())
-        .filter(|&id| seen.insert(id))
-        .collect()
 }

@@ -40,7 +40,7 @@ use crate::sync::{Mutex, lock};
 /// departures.poll(&mut events, 1, Duration::from_millis(5));
 /// assert!(matches!(events[0].kind(), EventKind::Outcome(Err(_))));
 /// assert_eq!(events[1].kind(), &EventKind::Release(Release::Safe));
-/// assert_eq!(events[1].blocks(), [4, 2]);
+/// assert_eq!(events[1].blocks(0), [4, 2]);
 /// # Ok::<(), kvferry::Error>(())
 /// ```
 #[derive(Clone)]

@@ -99,6 +99,7 @@ impl Cell {
     pub(crate) fn ending(&self) -> Ending {
         let state = lock(&self.state);
         Ending {
+            direction: self.direction,
             outcome: state.outcome().unwrap_or_else(|| Err(Error::aborted())),
             release: state.release,
         }

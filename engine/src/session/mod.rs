@@ -1,6 +1,7 @@
 //! The handles of sessions.
 
 pub(crate) mod cell;
+mod feeder;
 mod future;
 mod recv;
 mod send;
@@ -13,8 +14,10 @@ use std::time::Instant;
 use kvferry_transport::Release;
 
 use self::cell::{Cell, State};
+use self::feeder::Feeder;
 use self::future::Waiter;
 pub use self::future::{OutcomeFuture, ReleaseFuture};
+pub(crate) use self::recv::check_consumer;
 pub use self::recv::{RecvBuilder, RecvSession};
 pub use self::send::{Demand, SendBuilder, SendSession};
 use crate::cache::Cache;
@@ -36,9 +39,13 @@ use crate::status::{Direction, Ending, Outcome, Status};
 /// | release | [`wait_released`](Self::wait_released) | [`wait_released_until`](Self::wait_released_until) | [`try_released`](Self::try_released) | [`released`](Self::released) |
 ///
 /// None of them consumes anything. Clones are handles of the same session, and keep its cache and
-/// engine alive. Dropping the last handle aborts the session, unless a [`Queue`] keeps it.
+/// engine alive. Dropping the last handle aborts the session, unless a [`Queue`] keeps it and it
+/// needs no more calls: no `push`, `finish` or `supply`.
 #[derive(Clone)]
-pub struct Session(Arc<Handle>);
+pub struct Session {
+    feeder: Option<Arc<Feeder>>,
+    handle: Arc<Handle>,
+}
 
 struct Handle {
     cell: Arc<Cell>,
@@ -58,7 +65,7 @@ impl Session {
         let membership = queue.map(|(queue, tag)| queue.enrol(tag)).transpose()?;
         let ticket = membership.as_ref().map(|membership| membership.ticket);
         let cell = Arc::new(Cell::new(cache.hub().next_serial(), id, direction, membership));
-        let session = Self(Arc::new(Handle { cell, cache }));
+        let session = Self { feeder: None, handle: Arc::new(Handle { cell, cache }) };
         let Some(((queue, _), ticket)) = queue.zip(ticket) else {
             return begin(&session).map(|()| session);
         };
@@ -66,6 +73,15 @@ impl Session {
         queue.keep(ticket, session.clone());
         begin(&session).inspect_err(|_| queue.withdraw(ticket))?;
         Ok(session)
+    }
+
+    /// Makes the session end with the caller's last handle, until [`note_fed`](Self::note_fed).
+    fn awaiting_calls(self) -> Self {
+        Self { feeder: Some(Arc::new(Feeder::new(self.handle.clone()))), ..self }
+    }
+
+    fn note_fed(&self) {
+        self.feeder.iter().for_each(|feeder| feeder.retire());
     }
 
     /// The transfer's id.
@@ -92,11 +108,13 @@ impl Session {
     }
 
     /// Blocks until the session has an outcome, or `deadline`. `None` fails nothing.
+    #[must_use]
     pub fn wait_until(&self, deadline: Instant) -> Option<Outcome> {
         self.cell().wait(Some(deadline), State::outcome)
     }
 
     /// The outcome, if there is one yet.
+    #[must_use]
     pub fn try_outcome(&self) -> Option<Outcome> {
         self.cell().read(State::outcome)
     }
@@ -112,11 +130,13 @@ impl Session {
     }
 
     /// Blocks until the session is released, or `deadline`.
+    #[must_use]
     pub fn wait_released_until(&self, deadline: Instant) -> Option<Release> {
         self.cell().wait(Some(deadline), State::release)
     }
 
     /// The release, if it has happened.
+    #[must_use]
     pub fn try_released(&self) -> Option<Release> {
         self.cell().read(State::release)
     }
@@ -145,7 +165,7 @@ impl Session {
     }
 
     fn end(&self, cause: Error) -> Ending {
-        self.0.abort(cause);
+        self.handle.abort(cause);
         self.cell().ending()
     }
 
@@ -158,11 +178,11 @@ impl Session {
     }
 
     pub(crate) fn cell(&self) -> &Arc<Cell> {
-        &self.0.cell
+        &self.handle.cell
     }
 
     fn cache(&self) -> &Cache {
-        &self.0.cache
+        &self.handle.cache
     }
 
     fn hub(&self) -> &Arc<Hub> {
@@ -177,16 +197,21 @@ impl Handle {
             self.cache.hub().run(|machine| machine.abort(self.cell.number, cause));
         }
     }
+
+    /// An abort from a destructor.
+    fn abandon(&self, why: &str) {
+        if !self.cache.hub().is_inherited() && !self.cell.read(State::is_decided) {
+            self.abort(Error::new(
+                ErrorKind::Aborted,
+                format!("the transfer was aborted, as {why}"),
+            ));
+        }
+    }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if !self.cache.hub().is_inherited() && !self.cell.read(State::is_decided) {
-            self.abort(Error::new(
-                ErrorKind::Aborted,
-                "the transfer was aborted, as its last handle was dropped",
-            ));
-        }
+        self.abandon("its last handle was dropped");
     }
 }
 

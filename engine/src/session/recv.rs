@@ -24,7 +24,7 @@ pub struct RecvBuilder {
     id: TransferId,
     peers: Result<Vec<Address>>,
     blocks: Option<Blocks>,
-    gate: Option<Gate>,
+    gates: Vec<Gate>,
     consumer: u32,
     deadline: Option<Instant>,
     tag: u64,
@@ -37,12 +37,14 @@ impl RecvBuilder {
         peers: Result<Vec<Address>>,
         blocks: Option<Blocks>,
     ) -> Self {
-        Self { cache, id, peers, blocks, gate: None, consumer: 0, deadline: None, tag: 0 }
+        Self { cache, id, peers, blocks, gates: Vec::new(), consumer: 0, deadline: None, tag: 0 }
     }
 
-    /// Writes the blocks only once `gate` opens. They are leased from the start.
-    pub fn gate(self, gate: &Gate) -> Self {
-        Self { gate: Some(gate.clone()), ..self }
+    /// Writes the blocks only once `gate` opens. They are leased from the start. There is
+    /// at most one gate, and `start` refuses a second.
+    pub fn gate(mut self, gate: &Gate) -> Self {
+        self.gates.push(gate.clone());
+        self
     }
 
     /// Says which of the sender's [`consumers`](super::SendBuilder::consumers) this decode group is,
@@ -62,7 +64,7 @@ impl RecvBuilder {
     }
 
     /// Starts the receive, without waiting for any peer. If the id was aborted earlier, the session
-    /// already has that outcome.
+    /// already has that outcome. Keep the handle: dropping it aborts the session.
     ///
     /// # Errors
     /// If the id is live or finished, an address or block is invalid, a block is leased or
@@ -73,7 +75,8 @@ impl RecvBuilder {
     }
 
     /// Like [`start`](Self::start), but `queue` keeps the session and reports its events, so the
-    /// handle may be dropped.
+    /// handle may be dropped. After [`Cache::recv_later`], keep it until
+    /// [`supply`](RecvSession::supply): dropping it earlier aborts the session.
     ///
     /// # Errors
     /// As for [`start`](Self::start). No event follows an error.
@@ -82,19 +85,16 @@ impl RecvBuilder {
     }
 
     fn begin(self, queue: Option<&Queue>) -> Result<RecvSession> {
-        let Self { cache, id, peers, blocks, gate, consumer, deadline, tag } = self;
+        let Self { cache, id, peers, blocks, gates, consumer, deadline, tag } = self;
+        let gate = Gate::at_most_one(gates)?;
         let peers = peers?;
         let (rank, group_size) = cache.card().geometry.rank();
         let seat = Seat { consumer, rank, group_size };
-        if consumer >= limits::CONSUMERS || group_size > limits::RANKS {
-            let (consumers, ranks) = (limits::CONSUMERS, limits::RANKS);
-            return Err(Error::invalid(format!(
-                "{seat:?} exceeds the limit of {consumers} consumers of {ranks} ranks"
-            )));
-        }
+        check_consumer(consumer)?;
         if blocks.is_none() && gate.is_some() {
             return Err(Error::invalid("a receive without blocks takes its gate in `supply`"));
         }
+        let awaits_calls = blocks.is_none() && queue.is_some();
         let begin = |session: &Session| {
             let destination =
                 blocks.map(|blocks| destination(session, &blocks, gate.as_ref())).transpose()?;
@@ -104,9 +104,20 @@ impl RecvBuilder {
             gate.inspect(|gate| gate.watch(session.hub(), session.cell()));
             Ok(())
         };
-        Session::start(cache, id, Direction::Recv, queue.map(|queue| (queue, tag)), begin)
-            .map(RecvSession)
+        Session::start(cache, id, Direction::Recv, queue.map(|queue| (queue, tag)), begin).map(
+            |session| RecvSession(if awaits_calls { session.awaiting_calls() } else { session }),
+        )
     }
+}
+
+pub(crate) fn check_consumer(consumer: u32) -> Result<()> {
+    if consumer >= limits::CONSUMERS {
+        return Err(Error::invalid(format!(
+            "consumer {consumer} exceeds the limit of {} consumers, counted from 0",
+            limits::CONSUMERS
+        )));
+    }
+    Ok(())
 }
 
 fn destination(session: &Session, blocks: &Blocks, gate: Option<&Gate>) -> Result<Destination> {
@@ -132,6 +143,7 @@ impl RecvSession {
     pub fn supply(&self, blocks: impl Into<Blocks>, gate: Option<&Gate>) -> Result<()> {
         let destination = destination(self, &blocks.into(), gate)?;
         self.hub().run(|machine| machine.supply(self.cell(), destination))?;
+        self.note_fed();
         gate.inspect(|gate| gate.watch(self.hub(), self.cell()));
         Ok(())
     }

@@ -24,7 +24,7 @@ pub struct SendBuilder {
     cache: Cache,
     id: TransferId,
     blocks: Option<Blocks>,
-    gate: Option<Gate>,
+    gates: Vec<Gate>,
     side_data: Result<Option<Bytes>>,
     consumers: u32,
     deadline: Option<Instant>,
@@ -37,7 +37,7 @@ impl SendBuilder {
             cache,
             id,
             blocks,
-            gate: None,
+            gates: Vec::new(),
             side_data: Ok(None),
             consumers: 1,
             deadline: None,
@@ -50,9 +50,11 @@ impl SendBuilder {
         Self { side_data: checked_side_data(side_data.as_ref()).map(Some), ..self }
     }
 
-    /// Offers the blocks only once `gate` opens. They are leased from the start.
-    pub fn gate(self, gate: &Gate) -> Self {
-        Self { gate: Some(gate.clone()), ..self }
+    /// Offers the blocks only once `gate` opens. They are leased from the start. There is
+    /// at most one gate, and `start` refuses a second.
+    pub fn gate(mut self, gate: &Gate) -> Self {
+        self.gates.push(gate.clone());
+        self
     }
 
     /// Serves this many decode groups instead of one, each under its own
@@ -73,7 +75,7 @@ impl SendBuilder {
     }
 
     /// Starts the send, without waiting for any peer. If the id was aborted or declined earlier,
-    /// the session already has that outcome.
+    /// the session already has that outcome. Keep the handle: dropping it aborts the session.
     ///
     /// # Errors
     /// If the id is live or finished, a block is invalid or being received, a limit is reached, or
@@ -84,7 +86,8 @@ impl SendBuilder {
     }
 
     /// Like [`start`](Self::start), but `queue` keeps the session and reports its events, so the
-    /// handle may be dropped.
+    /// handle may be dropped. After [`Cache::send_later`], keep it until
+    /// [`finish`](SendSession::finish): dropping it earlier aborts the session.
     ///
     /// # Errors
     /// As for [`start`](Self::start). No event follows an error.
@@ -93,7 +96,8 @@ impl SendBuilder {
     }
 
     fn begin(self, queue: Option<&Queue>) -> Result<SendSession> {
-        let Self { cache, id, blocks, gate, side_data, consumers, deadline, tag } = self;
+        let Self { cache, id, blocks, gates, side_data, consumers, deadline, tag } = self;
+        let gate = Gate::at_most_one(gates)?;
         let side_data = side_data?;
         if !(1..=limits::CONSUMERS).contains(&consumers) {
             return Err(Error::invalid(format!(
@@ -107,6 +111,7 @@ impl SendBuilder {
                 "a send without blocks takes its gates in `push` and its side data in `finish`",
             ));
         }
+        let awaits_calls = blocks.is_none() && queue.is_some();
         let begin = |session: &Session| {
             let whole = blocks
                 .map(|blocks| hand_over(session, &blocks, 0..u32::MAX, gate.as_ref()))
@@ -119,8 +124,9 @@ impl SendBuilder {
             gate.inspect(|gate| gate.watch(session.hub(), session.cell()));
             Ok(())
         };
-        Session::start(cache, id, Direction::Send, queue.map(|queue| (queue, tag)), begin)
-            .map(SendSession)
+        Session::start(cache, id, Direction::Send, queue.map(|queue| (queue, tag)), begin).map(
+            |session| SendSession(if awaits_calls { session.awaiting_calls() } else { session }),
+        )
     }
 }
 
@@ -202,7 +208,9 @@ impl SendSession {
     /// If the session has ended (with its cause) or was finished, or the side data is too large.
     pub fn finish(&self, side_data: impl AsRef<[u8]>) -> Result<()> {
         let side_data = checked_side_data(side_data.as_ref())?;
-        self.hub().run(|machine| machine.finish(self.cell(), side_data))
+        self.hub().run(|machine| machine.finish(self.cell(), side_data))?;
+        self.note_fed();
+        Ok(())
     }
 
     /// What the receivers need, once all of them have arrived and have their blocks. `None` until

@@ -84,8 +84,10 @@ impl World<'_> {
             }
             // An abort under way has its own handle.
             Act::DropHandle if state.is_aborting => {}
-            Act::DropHandle if state.style.is_queued => {
-                return (state.must_finish || !state.slices.is_empty()).then_some(handle);
+            Act::DropHandle
+                if state.style.is_queued && !state.must_finish && state.slices.is_empty() =>
+            {
+                return None;
             }
             Act::DropHandle => {
                 self.excuse(party, ErrorKind::Aborted);

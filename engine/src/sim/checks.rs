@@ -266,7 +266,7 @@ impl World<'_> {
             };
             assert_eq!(Some(event.kind()), expected.as_ref(), "rule 3: a wrong event");
             state.events_polled += 1;
-            let (mut named, mut held) = (event.blocks(), state.holding.ids.clone());
+            let (mut named, mut held) = (event.blocks(0), state.holding.ids.clone());
             if matches!(event.kind(), EventKind::Release(_)) && !state.style.is_late {
                 named.sort_unstable();
                 held.sort_unstable();

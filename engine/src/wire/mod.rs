@@ -1,6 +1,6 @@
 //! The wire format of control connections and of the handshake, as `docs/protocol.md` states it.
 
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 pub mod conversation;
 pub(crate) mod cursor;
 pub(crate) mod frame;

@@ -40,6 +40,8 @@ fn cuda_a_senders_gate_waits_for_the_kernel_that_computes_the_blocks() {
         let stream = TestStream::new(0).unwrap();
         let gate = gate_behind_fill(&stream, block, 7);
         let tx = prefill.cache.send(1, [0]).gate(&gate).start_on(&prefill.queue).unwrap();
+        // Only the stream can open this gate.
+        gate.open();
         drop(gate);
         let rx = decode.recv(1, prefill.address(), &[0]);
         reaches(&tx, Phase::Preparing);

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use kvferry::{Direction, ErrorKind, Event, EventKind, Phase, Queue, Release};
+use kvferry::{Direction, ErrorKind, Event, EventKind, Gate, Phase, Queue, Release};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::support::*;
@@ -134,16 +134,17 @@ fn events_carry_the_tag_and_name_poisoned_and_freed_blocks() {
             matches!(outcome.kind(), EventKind::Outcome(result) if result.is_ok() == (id == 1))
         );
         assert_eq!(release.kind(), &EventKind::Release(Release::Safe));
-        assert_eq!((outcome.blocks(), release.blocks()), (poisoned.to_vec(), freed.to_vec()));
+        assert_eq!((outcome.blocks(0), release.blocks(0)), (poisoned.to_vec(), freed.to_vec()));
     }
 }
 
 #[test]
 fn dropping_a_queue_aborts_the_sessions_that_only_it_keeps() {
     let ((prefill, decode), queue) = (pair(), Queue::new().unwrap());
+    let gate = Gate::new();
     prefill.fill(1, &[1]);
     let kept = prefill.cache.send(1, [1]).start_on(&queue).unwrap();
-    prefill.cache.send_later(2).start_on(&queue).unwrap();
+    prefill.cache.send(2, [2]).gate(&gate).start_on(&queue).unwrap();
     let orphan = decode.recv(2, prefill.address(), &[2]);
     drop(queue.clone());
     reaches(&orphan, Phase::Preparing);

@@ -105,9 +105,10 @@ fn one_engine_can_be_both_sides_of_an_id() {
     node.send(1, &[0, 1]);
     node.assert_receives(&node.recv(1, node.address(), &[2, 3]), &[2, 3]);
 
-    node.cache.send_later(2).start_on(&node.queue).unwrap();
+    let _tx = node.cache.send_later(2).start_on(&node.queue).unwrap();
     node.recv(2, node.address(), &[2, 3]);
-    let directions: Vec<_> = node.engine.abort(2).into_iter().map(|(side, _)| side).collect();
+    let directions: Vec<_> =
+        node.engine.abort(2).into_iter().map(|ending| ending.direction).collect();
     assert_eq!(directions, [Direction::Send, Direction::Recv]);
     node.audit();
 }

@@ -1,6 +1,6 @@
 //! Blocks that come late or piece by piece, and prefix hits.
 
-use kvferry::{Blocks, ErrorKind, Gate, Phase, RecvSession, SendSession};
+use kvferry::{Blocks, ErrorKind, EventKind, Gate, Phase, Queue, RecvSession, SendSession};
 
 use crate::support::*;
 
@@ -186,4 +186,49 @@ fn a_full_prefix_hit_moves_only_the_side_data_and_frees_the_offer() {
     assert_empty_success(&tx, &rx);
     decode.assert_holds_only(1, &Blocks::default());
     assert_eq!(decode.engine.snapshot().peers[0].lanes, 0);
+}
+
+#[test]
+fn a_queued_session_that_nobody_can_feed_any_more_is_aborted() {
+    let (prefill, decode) = pair();
+    let send_later = |id| prefill.cache.send_later(id).start_on(&prefill.queue).unwrap();
+    let recv_later =
+        |id| decode.cache.recv_later(id, [prefill.address()]).start_on(&decode.queue).unwrap();
+
+    let (tx, rx) = (send_later(1), decode.recv(1, prefill.address(), &[1]));
+    tx.push([1], .., None).unwrap();
+    drop(tx.clone());
+    reaches(&rx, Phase::Transferring);
+    drop(tx);
+    assert!(assert_fails(&rx, ErrorKind::Aborted).to_string().contains("before `finish`"));
+
+    let (tx, rx) = (prefill.send(2, &[2]), recv_later(2));
+    rx.supply([u32::MAX], None).unwrap_err();
+    drop(rx);
+    assert!(assert_fails(&tx, ErrorKind::Aborted).to_string().contains("before `supply`"));
+
+    // Once it has all that it needs, the queue carries it on.
+    let (tx, gate) = (send_later(3), Gate::new());
+    tx.push([3], .., Some(&gate)).unwrap();
+    tx.finish([]).unwrap();
+    let rx = recv_later(3);
+    rx.supply([3], None).unwrap();
+    drop((tx, rx));
+    gate.open();
+    let mut events = Vec::new();
+    decode.queue.poll(&mut events, Queue::ALL, PATIENCE);
+    let mut third = events.iter().filter(|event| event.id().as_u64() == Some(3));
+    assert!(matches!(third.next().unwrap().kind(), EventKind::Outcome(Ok(_))));
+}
+
+#[test]
+fn a_second_gate_is_refused_and_does_not_replace_the_first() {
+    let ((prefill, decode), gates) = (pair(), [Gate::new(), Gate::new()]);
+    let send = prefill.cache.send(1, [1]).gate(&gates[0]).gate(&gates[1]);
+    let recv = decode.cache.recv(1, [prefill.address()], [1]).gate(&gates[0]).gate(&gates[1]);
+    for error in [send.start().unwrap_err(), recv.start().unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::InvalidInput);
+        assert!(error.to_string().contains("one gate"), "{error}");
+    }
+    settle(&prefill, &decode);
 }

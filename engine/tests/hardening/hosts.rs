@@ -13,7 +13,7 @@ use crate::assert_says;
 use crate::observe::Logs;
 use crate::support::{
     BLOCKS, Node, PATIENCE, Peer, Resources, Side, assert_fails, builder, eventually, ids,
-    isolated, outcome, pair, reaches, released, settle, stays_undecided,
+    isolated, outcome, pair, reaches, reaches_or_ends, released, settle, stays_undecided,
 };
 
 /// Moves a whole cache over `link`, with some aborts on the way.
@@ -23,7 +23,7 @@ fn exercise(link: LinkKind) {
     for id in 0..9 {
         let (tx, rx) = (prefill.send(id, &all), decode.recv(id, prefill.address(), &all));
         if id % 3 == 1 {
-            eventually("it is under way", || rx.status().phase >= Phase::Transferring);
+            reaches_or_ends(&rx, Phase::Transferring);
             rx.abort();
             decode.reuse(&rx, &all);
         } else {
@@ -206,7 +206,7 @@ fn forks_in_mid_transfer_disturb_nothing() {
         let mut children = Vec::new();
         for id in 0..6 {
             let (tx, rx) = (prefill.send(id, &all), decode.recv(id, prefill.address(), &all));
-            eventually("it is under way", || rx.status().phase >= Phase::Transferring);
+            reaches_or_ends(&rx, Phase::Transferring);
             children.push(Fork::new(|| {}));
             if id % 2 == 0 {
                 decode.assert_receives(&rx, &all);

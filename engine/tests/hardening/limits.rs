@@ -92,8 +92,9 @@ fn consumers_and_ranks() {
     }
     assert_refused(decode.cache.recv(1, peer, [0]).consumer(256).start(), invalid, "256 consumers");
     assert_refused(decode.engine.decline_as(256, 1, peer), invalid, "256 consumers");
-    let crowd = decode.engine.allocate(Layout::opaque(1, 1).rank(0, 4097)).unwrap();
-    assert_refused(crowd.recv(1, peer, [0]).start(), invalid, "4096 ranks");
+    let crowd = |ranks| decode.engine.allocate(Layout::opaque(1, 1).rank(0, ranks));
+    assert_refused(crowd(4097), invalid, "groups of up to 4096");
+    crowd(4096).unwrap().recv(2, peer, [0]).start().unwrap();
 
     let _tx = prefill.cache.send(1, [0]).consumers(256).start().unwrap();
     received(&decode.cache.recv(1, peer, [0]).consumer(255).start().unwrap());

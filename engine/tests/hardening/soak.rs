@@ -9,7 +9,7 @@ use rustix::process::{Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use crate::observe::{heap_bytes, process_status};
 use crate::support::{
     BLOCK_BYTES, BLOCKS, Node, Peer, Resources, Side, builder, eventually, ids, isolated_for,
-    outcome, released,
+    outcome, reaches_or_ends, released,
 };
 
 /// An engine remembers this many ids of each kind, so its heap is flat only from then on.
@@ -79,7 +79,7 @@ impl Fleet {
             let early = rng.bool().then(|| decode.recv(id, prefill.address(), &blocks));
             let tx = prefill.send(id, &blocks);
             let rx = early.unwrap_or_else(|| decode.recv(id, prefill.address(), &blocks));
-            rx.wait_until(Instant::now() + Duration::from_micros(rng.u64(..400)));
+            let _ = rx.wait_until(Instant::now() + Duration::from_micros(rng.u64(..400)));
             match fate {
                 2 | 3 => drop(tx.abort()),
                 4 | 5 => drop(rx.abort()),
@@ -100,7 +100,7 @@ impl Fleet {
         self.far_prefill.send(id, &blocks);
         let rx = self.decode.recv(id, address, &blocks);
         if fate == 0 {
-            eventually("it is under way", || rx.status().phase > Phase::Rendezvous);
+            reaches_or_ends(&rx, Phase::Preparing);
             kill(&self.far_prefill);
             let _ = outcome(&rx);
             self.far_prefill = Peer::start(Some(address), BLOCKS, BLOCK_BYTES);
@@ -113,7 +113,7 @@ impl Fleet {
         let tx = self.prefill.send(id, &blocks);
         self.far_decode.recv(id, self.prefill.address(), &blocks);
         if fate == 1 {
-            eventually("it is under way", || tx.status().phase > Phase::Rendezvous);
+            reaches_or_ends(&tx, Phase::Preparing);
             kill(&self.far_decode);
             self.far_decode = Peer::decode();
         } else {

@@ -105,13 +105,13 @@ pub fn builder(side: Side) -> EngineBuilder {
         .io_uring(link != TestLink::TcpEpoll)
         .secret("the tests' secret")
         .workers(2)
-        .staging_bytes(8 << 20)
+        .staging_bytes(4 << 20)
         .rendezvous_timeout(FOR_EVER)
         .stall_timeout(FOR_EVER)
         .peer_timeout(FOR_EVER);
     if is_guest() {
         // Pinning memory is slow there, and so is every lane.
-        builder = builder.staging_bytes(4 << 20).lane_timeout(short());
+        builder = builder.staging_bytes(2 << 20).lane_timeout(short());
     }
     if link == TestLink::Rdma {
         builder = builder.lanes(2).rdma_rails(side.guest_rails().into_iter().take(1));

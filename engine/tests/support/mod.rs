@@ -29,6 +29,6 @@ pub use process::{
 pub use proxy::{Frame, Proxy, Toward, kind};
 pub use shard::{Part, Shard};
 pub use waiting::{
-    FOR_EVER, GLANCE, PATIENCE, assert_fails, eventually, outcome, reaches, received, released,
-    short, stays_undecided,
+    FOR_EVER, GLANCE, PATIENCE, assert_fails, eventually, outcome, reaches, reaches_or_ends,
+    received, released, short, stays_undecided,
 };

@@ -58,10 +58,18 @@ pub fn released(session: &Session) {
     assert_eq!(release, Some(Release::Safe), "{session:?}");
 }
 
+#[track_caller]
+pub fn reaches_or_ends(session: &Session, phase: Phase) {
+    eventually(&format!("{session:?} is {phase:?}"), || {
+        let now = session.status().phase;
+        now >= phase || now.is_decided()
+    });
+}
+
 /// Waits until a session has come at least this far, and checks that it has not ended.
 #[track_caller]
 pub fn reaches(session: &Session, phase: Phase) {
-    eventually(&format!("{session:?} is {phase:?}"), || session.status().phase >= phase);
+    reaches_or_ends(session, phase);
     assert_eq!(session.try_outcome(), None, "{session:?}");
 }
 

@@ -157,7 +157,7 @@ entry_points! {
         cuStreamQuery(Handle);
         cuStreamSynchronize(Handle);
         cuStreamIsCapturing(Handle, *mut c_uint);
-        #[cfg(feature = "internals")]
+        #[cfg(feature = "__internals")]
         cuStreamWaitValue32_v2(Handle, u64, u32, c_uint);
         cuEventCreate(*mut Handle, c_uint);
         cuEventDestroy_v2(Handle);

@@ -6,7 +6,7 @@ mod driver;
 mod enqueue;
 mod event;
 mod ffi;
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 pub mod internals;
 mod memory;
 mod pointer;

@@ -202,7 +202,7 @@ impl Region {
 }
 
 /// Decodes a whole stream of messages.
-#[cfg(any(test, feature = "internals"))]
+#[cfg(any(test, feature = "__internals"))]
 pub(crate) fn decode_all(bytes: &[u8]) -> Result<Vec<Message>> {
     let (mut input, mut messages) = (Reader(bytes), Vec::new());
     while let Some((tag, body)) = tagged::next(&mut input)? {

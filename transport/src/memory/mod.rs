@@ -47,7 +47,8 @@ impl Memory {
         Ok(Self { address: mapping.address(), len, backing: Backing::Mapped(mapping) })
     }
 
-    /// Takes the caller's own host memory. `owner` is dropped once no transfer can touch it.
+    /// Takes the caller's own host memory. `owner` is dropped, on any thread, once no transfer can
+    /// touch it; after a leak, never.
     ///
     /// # Errors
     /// If `pointer` is null, or `len` is 0 or runs past the address space.
@@ -56,9 +57,12 @@ impl Memory {
     /// Until `owner` is dropped, the range must stay mapped for reading and writing, and no part of
     /// it may be registered twice. Your own accesses and references must keep clear of ours:
     ///
-    /// - Neither read nor write bytes that are being received, from the start until the release, or
-    ///   that the `write` of the pool or cache is copying in.
+    /// - Neither read nor write bytes that are being received, from the start until their release
+    ///   is [`Safe`](crate::Release::Safe), or that the `write` of the pool or cache is copying in.
+    ///   After [`Leaked`](crate::Release::Leaked), never touch them again.
     /// - Do not write bytes that were handed over for sending, or that its `read` is copying out.
+    /// - A peer may read any byte at any time, through the kernel or a device. What it sees of
+    ///   bytes that you are writing is unspecified, and no success is built on them.
     ///
     /// Safe code can name any byte in those calls, so this binds all that has the pool or cache.
     pub unsafe fn from_host_pointer(

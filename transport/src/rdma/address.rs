@@ -140,7 +140,7 @@ impl Keys {
     pub(super) const MIN_SHIFT: u8 = Chunk::MAX_BYTES.ilog2() as u8;
 
     /// A region with one window.
-    #[cfg(any(test, feature = "internals"))]
+    #[cfg(any(test, feature = "__internals"))]
     pub(crate) fn whole(address: u64, key: u32) -> Self {
         Self { address, shift: 63, keys: Box::new([key]) }
     }

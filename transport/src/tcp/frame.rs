@@ -151,7 +151,7 @@ pub(super) fn decode_trailer(sequence: u32, trailer: &Trailer) -> Result<Status>
 ///
 /// # Errors
 /// If a server would close the lane.
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 pub fn decode_lane_requests(mut bytes: &[u8]) -> Result<usize> {
     let mut count = 0;
     while let Some((_, used)) = decode_request(bytes)? {

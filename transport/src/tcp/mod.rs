@@ -15,7 +15,7 @@ mod vectors;
 
 use self::driver::Driver;
 use self::epoll::Epoll;
-#[cfg(feature = "internals")]
+#[cfg(feature = "__internals")]
 pub use self::frame::decode_lane_requests;
 use self::lanes::Lanes;
 use self::uring::Uring;

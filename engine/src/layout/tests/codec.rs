@@ -45,7 +45,7 @@ fn the_encoding_is_stable_and_skips_later_fields() {
 fn the_largest_layout_fits_a_frame() {
     let layers = (0..8192).fold(LayerGroup::new(2, 1), |group, n| {
         let component = Component::new(n / 2, 1 << 20)
-            .heads(u32::MAX - 2..u32::MAX - 1, u32::MAX)
+            .held_heads(u32::MAX - 2..u32::MAX - 1, u32::MAX)
             .offset((1 << 55) + (n % 2) * (1 << 54))
             .block_stride((1 << 50) + n)
             .strides(1 << 56, 1 << 56);

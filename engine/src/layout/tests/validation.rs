@@ -17,13 +17,30 @@ fn single(components: impl IntoIterator<Item = Component>) -> Layout {
 #[test]
 fn regions_must_hold_the_layout() {
     let layout = Layout::nhd(&shape());
-    assert!(layout.validate(&[10240, 20000]).is_ok());
+    assert!(layout.validate(&[10240; 2]).is_ok());
     assert_invalid(
         layout.validate(&[10240, 10239]),
         "component 1 of layer 1 in group 0 ends at byte 10240 of region 1, which has 10239 bytes",
     );
     assert_invalid(layout.validate(&[10240]), "has 2 regions, but 1 were given");
     assert_invalid(layout.validate(&[10240; 3]), "has 2 regions, but 3 were given");
+}
+
+#[test]
+fn only_a_dense_tensor_must_fill_its_region() {
+    let too_long = Layout::nhd(&shape()).validate(&[10240, 11264]);
+    assert_invalid(too_long, "region 1 has 11264 bytes, but its tensor has 10240");
+    let mixed = single([Component::new(0, 16)]).and_tensors(&shape(), &[Layer], &[Block, Head]);
+    assert!(mixed.validate(&[9999, 1280, 1280]).is_ok());
+    assert_invalid(mixed.validate(&[9999, 1281, 1280]), "region 1 has 1281 bytes");
+    assert!(Layout::opaque(2, 10).validate(&[21]).is_ok());
+}
+
+#[test]
+fn a_sharded_component_sets_the_rank() {
+    let layout = single([Component::new(0, 16), Component::new(1, 16).shard(8, 3, 4)]);
+    assert_eq!(geometry(&layout).rank(), (3, 4));
+    assert_eq!(geometry(&layout.rank(7, 8)).rank(), (7, 8));
 }
 
 #[test]
@@ -45,6 +62,7 @@ fn mistakes_are_named() {
         (Layout::opaque(u32::MAX, 1), "block ids"),
         (Layout::opaque(2, usize::MAX), "bytes a block"),
         (Layout::opaque(1, 1).rank(2, 2), "rank 2 of 2"),
+        (Layout::opaque(1, 1).rank(0, 4097), "up to 4096"),
         (Layout::opaque(1, 1).fingerprint([0; 1025]), "not 1025"),
         (Layout::new([]), "groups, not 0"),
         (Layout::new([LayerGroup::new(1, 1)]), "components in all its layers, not 0"),
@@ -65,7 +83,7 @@ fn mistakes_are_named() {
         (Layout::opaque(9, 1).and_tensors(&shape(), &[], &[]), "the layout has 9 of 1"),
         (single([Component::new(1, 1)]), "no component lies in region 0"),
         (single([Component::new(usize::MAX, 1)]), "at most 4096"),
-        (single([cell().heads(2..5, 4)]), "heads 2..5 of 4"),
+        (single([cell().held_heads(2..5, 4)]), "heads 2..5 of 4"),
         (single([cell().shard(0, 0, 2)]), "0 heads"),
         (single([cell().offset(usize::MAX)]), "reaches beyond"),
         (single([cell().block_stride(63)]), "block stride is 63 bytes, but one block spans 64"),
@@ -119,7 +137,7 @@ fn random_array(
         bytes.extend((start..start + cell).map(|byte| (byte, block)));
     }
     let component = Component::new(0, cell)
-        .heads(0..heads as u32, 3)
+        .held_heads(0..heads as u32, 3)
         .offset(offset)
         .block_stride(strides[0])
         .strides(strides[1], strides[2]);

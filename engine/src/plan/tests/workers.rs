@@ -247,7 +247,7 @@ impl Model {
                     .offset(array.offset)
                     .block_stride(array.strides[0])
                     .strides(array.strides[1], array.strides[2])
-                    .heads(array.heads.clone(), total);
+                    .held_heads(array.heads.clone(), total);
                 if shard.is_even(total) && rng.bool() {
                     component = component.shard(total, shard.rank, shard.ranks);
                 }
