@@ -83,7 +83,13 @@ pub(crate) fn check_spans(
             .get(span.place.region as usize)
             .is_some_and(|region| span.fits(region.len() as u64))
         {
-            return Err(Error::invalid(format!("{span:?} does not lie within the pool's regions")));
+            return Err(outside(
+                span.place.region,
+                span.place.offset,
+                span.place.stride,
+                span.len,
+                span.count,
+            ));
         }
         bytes = bytes.saturating_add(span.bytes());
     }
@@ -94,6 +100,13 @@ pub(crate) fn check_spans(
         )));
     }
     Ok(bytes as usize)
+}
+
+/// Out of line and by parts, so that the check need not keep each span in memory for it.
+#[cold]
+fn outside(region: u32, offset: u64, stride: u32, len: u32, count: u32) -> Error {
+    let span = Span { place: Place { region, offset, stride }, len, count };
+    Error::invalid(format!("{span:?} does not lie within the pool's regions"))
 }
 
 /// The caller's name for a chunk. Chunks in flight on one port need distinct ids, or one may be

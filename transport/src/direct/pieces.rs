@@ -29,6 +29,18 @@ impl Cursor {
         self.run >= runs.len()
     }
 
+    /// The runs from here on, or none from within a run.
+    #[inline]
+    pub(crate) fn whole_runs<'a>(&self, runs: &'a [Run]) -> &'a [Run] {
+        runs.get(self.run..).filter(|_| self.piece == 0).unwrap_or_default()
+    }
+
+    /// Moves past `count` of the [`whole_runs`](Self::whole_runs).
+    #[inline]
+    pub(crate) fn skip_runs(&mut self, count: usize) {
+        self.run += count;
+    }
+
     /// Takes the next piece. A run without gaps is a single one.
     #[inline]
     pub(crate) fn next(&mut self, runs: &[Run]) -> Option<Piece> {

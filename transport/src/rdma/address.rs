@@ -151,6 +151,13 @@ impl Keys {
         (self.address + offset, self.keys[(offset >> self.shift) as usize])
     }
 
+    /// The address and key of a region that has one window.
+    #[inline]
+    pub(super) fn only(&self) -> Option<(u64, u32)> {
+        let &[key] = &*self.keys else { return None };
+        Some((self.address, key))
+    }
+
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         out.extend(self.address.to_le_bytes());
         out.push(self.shift);

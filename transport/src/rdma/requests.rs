@@ -83,8 +83,15 @@ impl Requests {
         self.requests.clear();
         self.entries.clear();
         let Position { mut cursor, mut taken } = *position;
-        let (mut ahead, mut room, mut source_end) = (cursor, limits.bytes, 0);
-        while let Some(piece) = ahead.next(runs) {
+        let (mut room, mut source_end) = (limits.bytes, 0);
+        loop {
+            let rest = cursor.whole_runs(runs);
+            if taken == 0 && rest.first().is_some_and(|run| run.count == 1) {
+                let rest = &rest[..rest.len().min(limits.requests - self.len())];
+                cursor.skip_runs(self.push_scattered(rest, sides, &mut room, &mut source_end));
+            }
+            let mut ahead = cursor;
+            let Some(piece) = ahead.next(runs) else { break };
             let (from, remote_key) = (sides.source[piece.source_region].as_ref()?)
                 .locate(piece.source_offset + u64::from(taken));
             let (to, key) = (sides.destination[piece.destination_region].as_ref()?)
@@ -110,6 +117,51 @@ impl Requests {
         }
         *position = Position { cursor, taken };
         Some(limits.bytes - room)
+    }
+
+    /// The common path: a request for each of the leading runs that is one piece, has the keys of
+    /// the first, fits `room` and does not continue the source before it. Returns their number. It is
+    /// a function of its own so that its few values stay in registers.
+    #[inline(never)]
+    fn push_scattered(
+        &mut self,
+        runs: &[Run],
+        sides: Sides<'_>,
+        room: &mut u32,
+        source_end: &mut u64,
+    ) -> usize {
+        let regions = |run: &Run| (run.source.region as usize, run.destination.region as usize);
+        let Some(pair) = runs.first().map(regions) else { return 0 };
+        let (Some(theirs), Some(ours)) = (&sides.source[pair.0], &sides.destination[pair.1]) else {
+            return 0;
+        };
+        let (Some((source, remote_key)), Some((destination, key))) = (theirs.only(), ours.only())
+        else {
+            return 0;
+        };
+        let (mut left, mut end) = (*room, *source_end);
+        let is_scattered = |run: &&Run| {
+            let from = source + run.source.offset;
+            let qualifies =
+                run.count == 1 && regions(run) == pair && run.len <= left && from != end;
+            if qualifies {
+                (left, end) = (left - run.len, from + u64::from(run.len));
+            }
+            qualifies
+        };
+        let runs = &runs[..runs.iter().take_while(is_scattered).count()];
+        (*room, *source_end) = (left, end);
+        self.requests.extend(runs.iter().map(|run| Request {
+            address: source + run.source.offset,
+            key: remote_key,
+            entries: 1,
+        }));
+        self.entries.extend(runs.iter().map(|run| Entry {
+            address: destination + run.destination.offset,
+            len: run.len,
+            key,
+        }));
+        runs.len()
     }
 
     #[inline]
