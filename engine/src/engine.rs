@@ -62,8 +62,8 @@ impl Engine {
     /// RDMA this can take seconds.
     ///
     /// # Errors
-    /// If the layout overflows a region or overlaps itself, a device refuses the memory, or the
-    /// engine has shut down.
+    /// If the layout overflows a region or overlaps itself, a region is longer than its dense tensor,
+    /// a device refuses the memory, or the engine has shut down.
     pub fn register(
         &self,
         layout: impl Borrow<Layout>,

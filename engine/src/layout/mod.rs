@@ -103,8 +103,7 @@ impl Layout {
     /// # Ok::<(), kvferry::Error>(())
     /// ```
     pub fn tensors(shape: &KvShape, regions: &[Axis], axes: &[Axis]) -> Self {
-        let (rank, group_size) = shape.rank();
-        Self::new([shape.empty_group()]).rank(rank, group_size).and_tensors(shape, regions, axes)
+        Self::new([]).and_tensors(shape, regions, axes)
     }
 
     /// Adds tensors that the first group's block ids index too: scales, an indexer's keys, or the
@@ -126,6 +125,7 @@ impl Layout {
     pub fn and_tensors(mut self, shape: &KvShape, regions: &[Axis], axes: &[Axis]) -> Self {
         let first_region = self.groups.iter().map(LayerGroup::regions).max().unwrap_or(0);
         self.first_tensor.get_or_insert(first_region);
+        self.rank = self.stated_rank().or(Some(shape.rank()));
         if self.groups.is_empty() {
             self.groups.push(shape.empty_group());
         }
@@ -195,6 +195,10 @@ impl Layout {
         Ok(geometry)
     }
 
+    fn stated_rank(&self) -> Option<(u32, u32)> {
+        self.rank.or_else(|| self.groups.iter().find_map(LayerGroup::rank))
+    }
+
     fn geometry(&self) -> Result<Geometry> {
         if let Some(defect) = &self.defect {
             return Err(defect.clone());
@@ -203,9 +207,9 @@ impl Layout {
         for group in &self.groups {
             groups.push(group.build(&groups)?);
         }
-        let rank = self.rank.or_else(|| self.groups.iter().find_map(LayerGroup::rank));
-        let geometry = Geometry::new(self.fingerprint.clone(), rank.unwrap_or((0, 1)), groups)
-            .map_err(Error::invalid)?;
+        let rank = self.stated_rank().unwrap_or((0, 1));
+        let geometry =
+            Geometry::new(self.fingerprint.clone(), rank, groups).map_err(Error::invalid)?;
         overlap::check(&geometry)?;
         Ok(geometry)
     }

@@ -1,4 +1,4 @@
-//! Ending a queued session that waits for a call which can no longer come.
+//! Ending a session that waits for a call which can no longer come.
 
 use std::sync::Arc;
 
@@ -6,8 +6,8 @@ use super::Handle;
 use crate::status::Direction;
 use crate::sync::atomic::{AtomicBool, Ordering};
 
-/// Shared by the caller's handles, and not by the queue's. No clock runs while a session waits for
-/// its caller, so without this an early return would hold the blocks of both sides for good.
+/// Shared by the caller's handles, and not by a queue's or a future's. No clock runs while a session
+/// waits for its caller, so without this an early return would hold both sides' blocks for good.
 pub(super) struct Feeder {
     handle: Arc<Handle>,
     is_needed: AtomicBool,

@@ -18,7 +18,7 @@ pub(super) struct Waiter {
 
 impl Waiter {
     pub(super) fn new(session: &Session) -> Self {
-        Self { session: session.clone(), slot: None }
+        Self { session: Session { feeder: None, handle: session.handle.clone() }, slot: None }
     }
 
     fn poll<T>(&mut self, context: &Context<'_>, view: fn(&State) -> Option<T>) -> Poll<T> {
@@ -38,7 +38,8 @@ impl Drop for Waiter {
 ///
 /// # Cancel safety
 /// Dropping it loses nothing: the outcome can be asked for again. It counts as a handle of the
-/// session, so dropping it aborts the session only if it is the last one.
+/// session, so dropping it aborts the session only if it is the last one. It does not keep alive a
+/// session that still awaits `finish` or `supply`.
 #[derive(Debug)]
 #[must_use = "a future does nothing unless it is awaited"]
 pub struct OutcomeFuture(pub(super) Waiter);
@@ -55,7 +56,8 @@ impl Future for OutcomeFuture {
 ///
 /// # Cancel safety
 /// Dropping it loses nothing: the release can be asked for again. It counts as a handle of the
-/// session, so dropping it aborts the session only if it is the last one.
+/// session, so dropping it aborts the session only if it is the last one. It does not keep alive a
+/// session that still awaits `finish` or `supply`.
 #[derive(Debug)]
 #[must_use = "a future does nothing unless it is awaited"]
 pub struct ReleaseFuture(pub(super) Waiter);

@@ -94,7 +94,7 @@ impl RecvBuilder {
         if blocks.is_none() && gate.is_some() {
             return Err(Error::invalid("a receive without blocks takes its gate in `supply`"));
         }
-        let awaits_calls = blocks.is_none() && queue.is_some();
+        let awaits_calls = blocks.is_none();
         let begin = |session: &Session| {
             let destination =
                 blocks.map(|blocks| destination(session, &blocks, gate.as_ref())).transpose()?;

@@ -111,7 +111,7 @@ impl SendBuilder {
                 "a send without blocks takes its gates in `push` and its side data in `finish`",
             ));
         }
-        let awaits_calls = blocks.is_none() && queue.is_some();
+        let awaits_calls = blocks.is_none();
         let begin = |session: &Session| {
             let whole = blocks
                 .map(|blocks| hand_over(session, &blocks, 0..u32::MAX, gate.as_ref()))

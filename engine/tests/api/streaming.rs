@@ -222,6 +222,15 @@ fn a_queued_session_that_nobody_can_feed_any_more_is_aborted() {
 }
 
 #[test]
+fn a_future_does_not_keep_alive_a_session_that_nobody_can_feed() {
+    let (prefill, decode) = shards();
+    let (tx, rx) = without_blocks(1, &prefill, &decode);
+    let _waiting = tx.released();
+    drop(tx);
+    assert_fails(&rx, ErrorKind::Aborted);
+}
+
+#[test]
 fn a_second_gate_is_refused_and_does_not_replace_the_first() {
     let ((prefill, decode), gates) = (pair(), [Gate::new(), Gate::new()]);
     let send = prefill.cache.send(1, [1]).gate(&gates[0]).gate(&gates[1]);

@@ -55,12 +55,15 @@ impl Pace {
 
     /// The requests numbered below `completed` are over.
     pub(super) fn note_completed(&mut self, completed: u64, now: Instant) {
+        // If several chains end at once and none is left, the fabric may have waited for our poll.
+        let ran_dry =
+            self.chains.len() > 1 && self.chains.back().is_some_and(|last| last.end <= completed);
         while let Some(chain) = self.chains.front().filter(|chain| chain.end <= completed) {
             let took = now.saturating_duration_since(chain.at);
             self.quickest = self.quickest.min(took);
             let (delay, max_delay) = (took - self.quickest, MAX_DELAY.max(self.quickest));
             let is_current = chain.chain_bytes == self.chain_bytes;
-            if is_current && delay > max_delay {
+            if is_current && delay > max_delay && !ran_dry {
                 self.chain_bytes = MIN_CHAIN_BYTES.max(self.chain_bytes / 2);
             } else if is_current && delay < max_delay / 2 && chain.was_last {
                 self.chain_bytes = MAX_CHAIN_BYTES.min(self.chain_bytes * 2);
@@ -139,6 +142,23 @@ mod tests {
         fabric.run(1e9, 2 * SECOND);
         let (share, _) = fabric.run(1e9, 5 * SECOND);
         assert!(share > 0.9, "{share}");
+    }
+
+    #[test]
+    fn a_caller_that_polls_late_keeps_the_allowance() {
+        let mut fabric = Fabric::new(Duration::from_micros(5), 1 << 20);
+        fabric.run(50e9, SECOND / 100);
+        let Fabric { mut pace, mut now, mut posted, .. } = fabric;
+        let before = pace.chain_bytes;
+        for _ in 0..20 {
+            while let Some(bytes) = pace.room() {
+                posted += 1;
+                pace.note_posted(posted, bytes, now);
+            }
+            now += 3 * MAX_DELAY;
+            pace.note_completed(posted, now);
+        }
+        assert_eq!(pace.chain_bytes, before);
     }
 
     #[test]

@@ -141,7 +141,8 @@ impl Requests {
         };
         let (mut left, mut end) = (*room, *source_end);
         let is_scattered = |run: &&Run| {
-            let from = source + run.source.offset;
+            // The run may yet turn out to lie in another region.
+            let from = source.wrapping_add(run.source.offset);
             let qualifies =
                 run.count == 1 && regions(run) == pair && run.len <= left && from != end;
             if qualifies {
@@ -255,6 +256,22 @@ mod tests {
                 assert!(moved == expected, "seed {seed}, {max_bytes} bytes a chain");
             }
         }
+    }
+
+    #[test]
+    fn a_region_at_the_end_of_the_peers_address_space_overflows_nothing() {
+        let source = [u64::MAX - 8, 4096].map(|address| Some(Keys::whole(address, 1)));
+        let run = |region, offset| {
+            let source = Place { region, offset, stride: 0 };
+            Run { source, destination: Place::default(), len: 8, count: 1 }
+        };
+        let sides = Sides { source: &source, destination: &keys(4096) };
+        let limits = Limits { requests: 2, entries: 1, bytes: 16 };
+        let runs = [run(0, 0), run(1, 64)];
+        assert_eq!(
+            Requests::default().build(&runs, &mut Position::default(), sides, limits),
+            Some(16)
+        );
     }
 
     #[test]

@@ -48,6 +48,8 @@ fn a_shape_sets_the_rank() {
     let shape = shape().tensor_parallel(3, 4).pipeline_parallel(1, 3);
     assert_eq!(geometry(&Layout::hnd(&shape)).rank(), (7, 12));
     assert_eq!(geometry(&Layout::hnd(&shape).rank(1, 2)).rank(), (1, 2));
+    let added = Layout::new([]).and_tensors(&shape, &[Layer], &[Block, Token, Head]);
+    assert_eq!(geometry(&added).rank(), (7, 12));
     assert_eq!(geometry(&Layout::opaque(1, 1)).rank(), (0, 1));
 }
 
