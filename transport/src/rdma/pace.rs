@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 /// How much longer than the quickest one a chain may take. A distant peer gets a round trip instead.
-const MAX_DELAY: Duration = Duration::from_millis(10);
+const MAX_DELAY: Duration = Duration::from_millis(5);
 const MIN_CHAIN_BYTES: u32 = 32 << 10;
 const MAX_CHAIN_BYTES: u32 = 1 << 30;
 
