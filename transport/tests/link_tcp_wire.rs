@@ -66,6 +66,16 @@ fn send_byte_by_byte(end: &mut End, socket: &mut TcpStream, bytes: &[u8]) {
 }
 
 #[test]
+fn a_lane_on_loopback_is_not_paced() {
+    on_each_tcp_driver(|options| {
+        let mut pair = Pair::unconnected(options);
+        let ((_reading, serving), (_ours, theirs)) = (pair.set_up_lane(), sockets());
+        pair.server.port().attach(LANE, serving, theirs.try_clone().unwrap()).unwrap();
+        assert_eq!(rustix::net::sockopt::tcp_congestion(&theirs).unwrap(), "reno");
+    });
+}
+
+#[test]
 fn a_reader_speaks_version_1() {
     on_each_tcp_driver(|options| {
         let (mut pair, mut server) = facing(options, true);

@@ -14,7 +14,7 @@ use super::lane::{End, Lane};
 use super::pins::Policy;
 use super::reader::{Reader, interrupted};
 use super::server::{BufferQueue, Server};
-use super::socket::Socket;
+use super::socket::{self, Socket};
 use super::{frame, vectors};
 use crate::backend::{Backend, Context, sleep_on};
 use crate::chunk::{Chunk, ChunkId, Run};
@@ -159,11 +159,15 @@ impl Backend for Lanes {
         self.driver
             .add(key as u32, stream.as_fd())
             .map_err(|cause| Error::os(ErrorKind::Connection, "watch a lane's socket", cause))?;
+        let is_remote = socket::is_remote(&stream);
+        if !is_remote {
+            socket::stop_pacing(&stream);
+        }
         let end = match lane.role {
             Role::Reader => End::Reader(Reader::new()),
             Role::Server if self.driver.can_zero_copy() => End::Server(Server::new(Policy::new(
                 self.context.transport.options.zero_copy,
-                &stream,
+                is_remote,
             ))),
             Role::Server => End::Server(Server::new(Policy::Never)),
         };

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::TcpStream;
 
 use super::reply::Reply;
 use super::vectors::Vectors;
@@ -24,17 +23,11 @@ pub(super) enum Policy {
 }
 
 impl Policy {
-    pub(super) fn new(option: Option<bool>, stream: &TcpStream) -> Self {
-        // The kernel copies whatever it delivers to its own host.
-        let is_remote = || match (stream.local_addr(), stream.peer_addr()) {
-            (Ok(ours), Ok(peer)) => {
-                peer.ip() != ours.ip() && !peer.ip().to_canonical().is_loopback()
-            }
-            _ => false,
-        };
+    pub(super) fn new(option: Option<bool>, is_remote: bool) -> Self {
         match option {
             Some(true) => Self::Always,
-            None if is_remote() => Self::WhereItPays,
+            // The kernel copies whatever it delivers to its own host.
+            None if is_remote => Self::WhereItPays,
             _ => Self::Never,
         }
     }

@@ -7,6 +7,20 @@ use std::time::Duration;
 use super::driver::{Action, Driver, Token};
 use super::vectors::Vectors;
 
+/// Whether the peer is on another host, or at least in another network namespace.
+pub(super) fn is_remote(stream: &TcpStream) -> bool {
+    match (stream.local_addr(), stream.peer_addr()) {
+        (Ok(ours), Ok(peer)) => peer.ip() != ours.ip() && !peer.ip().to_canonical().is_loopback(),
+        _ => false,
+    }
+}
+
+/// For a connection with no network under it, on which a default such as BBR only costs timers.
+pub(super) fn stop_pacing(stream: &TcpStream) {
+    // Every kernel has Reno. Where it is forbidden, the default works too.
+    let _ = rustix::net::sockopt::set_tcp_congestion(stream, "reno");
+}
+
 #[derive(Clone, Copy)]
 enum State {
     Idle,
