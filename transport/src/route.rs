@@ -173,7 +173,7 @@ impl Route {
     fn new(link: LinkKind, reason: String, rails: Vec<Rail>, on_gpu: bool) -> Self {
         let (lanes_per_rail, chunk_bytes, window_bytes) = match link {
             // A small window keeps the socket's buffers in the CPU's cache.
-            LinkKind::Tcp if !on_gpu => (1, 256 << 10, 1 << 20),
+            LinkKind::Tcp if !on_gpu => (1, 256 << 10, 2 << 20),
             LinkKind::Tcp | LinkKind::Local => (1, Chunk::MAX_BYTES, 4 << 20),
             // A queue pair has only some 16 reads under way, too few to fill a NIC with small pages.
             LinkKind::Rdma => (4, 512 << 10, 1 << 20),

@@ -14,6 +14,9 @@ use crate::pool::Pool;
 use crate::transport::Transport;
 
 const BUFFER_BYTES: usize = Chunk::MAX_BYTES;
+/// How far ahead packing looks, and how much of a piece it asks for.
+const PREFETCH_PIECES: usize = 8;
+const PREFETCH_BYTES: usize = 512;
 
 /// Each use has its own half of the buffers, so two hosts that read from each other can't deadlock.
 #[derive(Clone, Copy, Debug)]
@@ -179,6 +182,8 @@ impl Staging {
 }
 
 unsafe fn copy_host_spans(direction: Direction, pool: &Pool, spans: &[Span], mut packed: *mut u8) {
+    // The processor's own prefetcher follows neither gaps nor scattered blocks.
+    let mut ahead = host_pieces(pool, spans).skip(PREFETCH_PIECES);
     for span in spans {
         let region = &pool.regions()[span.place.region as usize];
         if region.device().is_some() {
@@ -189,11 +194,23 @@ unsafe fn copy_host_spans(direction: Direction, pool: &Pool, spans: &[Span], mut
             let piece = region.pointer(span.place.offset + index * u64::from(span.place.stride));
             let (from, to) =
                 if direction == Direction::ToHost { (piece, packed) } else { (packed, piece) };
+            if let Some((later, len)) = ahead.next() {
+                copy::prefetch(later, len.min(PREFETCH_BYTES));
+            }
             // SAFETY: the caller vouches for the span, and for room behind `packed`.
             unsafe { copy::racy(from, to, span.len as usize) };
             packed = packed.wrapping_add(span.len as usize);
         }
     }
+}
+
+fn host_pieces(pool: &Pool, spans: &[Span]) -> impl Iterator<Item = (*mut u8, usize)> {
+    spans.iter().flat_map(|&Span { place, len, count }| {
+        let region = &pool.regions()[place.region as usize];
+        let count = if region.device().is_some() { 0 } else { u64::from(count) };
+        let piece = move |index| region.pointer(place.offset + index * u64::from(place.stride));
+        (0..count).map(move |index| (piece(index), len as usize))
+    })
 }
 
 /// Why a copy failed.

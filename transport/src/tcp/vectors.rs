@@ -7,16 +7,18 @@ use crate::pool::Pool;
 const MAX_VECTORS: usize = 1024;
 /// An operation takes no further reply once it has this many bytes, which keeps a turn short.
 const BATCH_BYTES: usize = 1 << 20;
+/// Large pieces cost less a byte, so an operation with few vectors may take twice as much.
+const FEW_VECTORS: usize = 128;
 
-/// Pieces smaller than this, on average, move faster packed into a buffer than as one vector each.
-const TINY_PIECE_BYTES: usize = 256;
+/// Pieces up to this size, on average, move faster packed into a buffer than as one vector each.
+const TINY_PIECE_BYTES: usize = 512;
 /// With so few pieces, taking a buffer costs more than it saves.
 const FEW_PIECES: usize = 64;
 
 /// Whether spans, in which those that touch are merged, are worth packing.
 pub(super) fn are_tiny(spans: impl Iterator<Item = Span>, bytes: usize) -> bool {
     let pieces: usize = spans.map(|span| span.count as usize).sum();
-    pieces > FEW_PIECES && bytes < pieces * TINY_PIECE_BYTES
+    pieces > FEW_PIECES && bytes <= pieces * TINY_PIECE_BYTES
 }
 
 /// Describes a stretch of the stream. What is pushed after the list is full is left for next time.
@@ -45,7 +47,8 @@ impl Vectors {
     }
 
     pub(super) fn wants_more(&self) -> bool {
-        self.bytes < BATCH_BYTES && !self.is_full()
+        let batch = if self.len() <= FEW_VECTORS { 2 * BATCH_BYTES } else { BATCH_BYTES };
+        self.bytes < batch && !self.is_full()
     }
 
     fn is_full(&self) -> bool {
