@@ -45,8 +45,9 @@ impl Stalled {
 impl Other {
     /// Checks that this side learns the cause, and that the bytes still on their way touch nothing.
     fn assert_survives(self, cause: ErrorKind, returned: &Returned) {
-        self.proxy.resume();
+        // First, or a `Done` that the proxy holds could overtake the notice.
         assert!(assert_fails(&self.session, cause).is_from_peer());
+        self.proxy.resume();
         self.node.reuse(&self.session, &ids(0..BLOCKS));
         match self.side {
             Side::Prefill => settle(&self.node, &Node::new(builder(Side::Decode))),
