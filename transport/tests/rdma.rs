@@ -219,7 +219,8 @@ fn guest_settings_are_chosen_or_taken_as_named() {
 fn guest_packets_that_arrive_after_a_fence_land_nowhere() {
     let (_host, mut pair) = (own_host(), pair_across_rails());
     let _fault = Fault::netem("delay 1s");
-    let reads = [0, MIB].map(|offset| pair.submit(LANE, pages(offset)));
+    // As much as a lane posts at its slowest pace, so that both are on the wire.
+    let reads = [0, MIB].map(|offset| pair.submit(LANE, vec![strided(offset, 4 * KIB, 8)]));
     pair.reader.poll_for(Duration::from_millis(50));
     reads.iter().for_each(|read| pair.reader.port().cancel(LANE, read.id));
     pair.reader.poll(Duration::ZERO);
