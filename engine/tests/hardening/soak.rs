@@ -8,11 +8,11 @@ use rustix::process::{Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use crate::observe::{heap_bytes, process_status};
 use crate::support::{
-    BLOCK_BYTES, BLOCKS, Node, Peer, Resources, Side, builder, eventually, ids, isolated_for,
-    outcome, reaches_or_ends, released,
+    BLOCK_BYTES, BLOCKS, Node, Peer, Resources, Side, builder, eventually, fresh_id, ids,
+    isolated_for, outcome, reaches_or_ends, released,
 };
 
-/// An engine remembers this many ids of each kind, so its heap is flat only from then on.
+/// An engine remembers this many ids of each kind.
 const RECORDS: u64 = 1 << 15;
 const SAMPLES: u32 = 10;
 const PAUSE: Duration = Duration::from_millis(20);
@@ -24,7 +24,6 @@ struct Fleet {
     far_prefill: Peer,
     far_decode: Peer,
     rng: Rng,
-    last_id: u64,
     successes: u64,
     failures: u64,
     restarts: u64,
@@ -39,18 +38,15 @@ struct Sample {
 }
 
 impl Fleet {
-    fn next_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
-    }
-
-    fn fill_records(&mut self) {
+    /// Replaces every record, in the same way each time. How much the records weigh depends on the
+    /// texts of their errors, and on the order of their ids, which decides how full B-tree nodes are.
+    fn fill_records(&self) {
         let tiny = |node: &Node| Node::on(&node.engine, BLOCKS, 8, |layout| layout);
         let (prefill, decode) = (tiny(&self.prefill), tiny(&self.decode));
         let address = prefill.address();
         for _ in 0..RECORDS / u64::from(BLOCKS) {
             for block in 0..BLOCKS {
-                let [moved, failed, early] = [(); 3].map(|()| self.next_id());
+                let [moved, failed, early] = [(); 3].map(|()| fresh_id());
                 prefill.cache.send(moved, [block]).start_on(&prefill.queue).unwrap();
                 decode.cache.recv(moved, [address], [block]).start_on(&decode.queue).unwrap();
                 prefill.cache.send_later(failed).start().unwrap().abort();
@@ -68,7 +64,7 @@ impl Fleet {
     fn transfer_nearby(&mut self) {
         let mut started = Vec::new();
         for lot in 0..self.rng.u32(1..=8) {
-            let (id, blocks) = (self.next_id(), ids(lot * 8..lot * 8 + self.rng.u32(1..=8)));
+            let (id, blocks) = (fresh_id(), ids(lot * 8..lot * 8 + self.rng.u32(1..=8)));
             let Self { prefill, decode, rng, .. } = self;
             let fate = rng.u8(..10);
             match fate {
@@ -95,7 +91,7 @@ impl Fleet {
 
     /// One transfer from the far prefill and one to the far decode, either of which may be killed.
     fn transfer_afar(&mut self) {
-        let (id, blocks) = (self.next_id(), ids(0..self.rng.u32(1..=BLOCKS / 2)));
+        let (id, blocks) = (fresh_id(), ids(0..self.rng.u32(1..=BLOCKS / 2)));
         let (address, fate) = (self.far_prefill.address(), self.rng.u8(..12));
         self.far_prefill.send(id, &blocks);
         let rx = self.decode.recv(id, address, &blocks);
@@ -153,6 +149,14 @@ impl Fleet {
         }
     }
 
+    /// Measures with the same records each time, so that any difference in the heap is a leak.
+    fn reference_sample(&mut self) -> Sample {
+        // This opens lanes to restarted peers, which are then up by the end of the filling.
+        self.sample();
+        self.fill_records();
+        self.sample()
+    }
+
     /// Measures at rest, with every peer connected.
     fn sample(&mut self) -> Sample {
         self.decode.probe(&self.prefill);
@@ -189,14 +193,13 @@ fn soak_leaves_memory_descriptors_and_threads_flat() {
             far_prefill: Peer::prefill(),
             far_decode: Peer::decode(),
             rng: Rng::with_seed(1),
-            last_id: 0,
             successes: 0,
             failures: 0,
             restarts: 0,
         };
-        fleet.fill_records();
         fleet.run_for(Duration::from_secs(2));
-        let mut samples = vec![fleet.sample()];
+        let before = fleet.reference_sample();
+        let mut samples = vec![before];
         for step in 1..=SAMPLES {
             fleet.run_for(time / SAMPLES);
             let (sample, Fleet { successes, failures, restarts, .. }) = (fleet.sample(), &fleet);
@@ -207,6 +210,9 @@ fn soak_leaves_memory_descriptors_and_threads_flat() {
             samples.push(sample);
         }
         assert!(fleet.successes > 0 && fleet.failures > 0 && fleet.restarts > 0);
+        let after = fleet.reference_sample();
+        println!("before: {before:?}\nafter: {after:?}");
+        assert!(after.heap_kib <= before.heap_kib + 64, "the heap grows");
 
         // A leak lifts the floor, whereas a lane that is just opening or closing does not.
         let growth = |figure: fn(&Sample) -> usize| {
@@ -214,7 +220,6 @@ fn soak_leaves_memory_descriptors_and_threads_flat() {
             samples[samples.len() - 3..].iter().map(figure).min().unwrap().saturating_sub(early)
         };
         assert_eq!((growth(|it| it.descriptors), growth(|it| it.threads)), (0, 0));
-        assert!(growth(|it| it.heap_kib) <= 64, "the heap grows");
         assert!(growth(|it| it.resident_kib) <= 8 << 10, "resident memory grows");
     });
 }

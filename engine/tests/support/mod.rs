@@ -21,7 +21,7 @@ mod waiting;
 
 pub use loan::{Loan, Returned};
 pub use matrix::{Side, TestLink, TestMemory, builder, is_guest, register};
-pub use node::{BLOCK_BYTES, BLOCKS, Node, ids, pair, settle};
+pub use node::{BLOCK_BYTES, BLOCKS, Node, fresh_id, ids, pair, settle};
 pub use peer::Peer;
 pub use process::{
     Resources, isolated, isolated_for, isolated_unchecked, isolated_with, run, thread_names,

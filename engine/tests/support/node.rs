@@ -155,7 +155,7 @@ impl Node {
 
     #[track_caller]
     pub fn probe_via(&self, prefill: &Node, address: SocketAddr) {
-        let id = probe_id();
+        let id = fresh_id();
         let tx = prefill.send(id, &[prefill.spare]);
         self.assert_receives(&self.recv(id, address, &[self.spare]), &[self.spare]);
         outcome(&tx).unwrap();
@@ -189,8 +189,8 @@ impl Node {
     }
 }
 
-/// An id that no test picks.
-pub(super) fn probe_id() -> u64 {
+/// An id that no test picks, above all earlier ones.
+pub fn fresh_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1 << 62);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }

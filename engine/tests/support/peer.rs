@@ -10,7 +10,7 @@ use std::process::{Child, Stdio};
 use kvferry::{ErrorKind, Phase, Session};
 use rustix::process::{Pid, Signal, WaitOptions};
 
-use super::node::probe_id;
+use super::node::fresh_id;
 use super::process::{is_isolated, run_again};
 use super::{BLOCK_BYTES, BLOCKS, Node, PATIENCE, Side, builder, outcome, reaches};
 
@@ -127,7 +127,7 @@ impl Peer {
     /// As [`Node::probe`], with `node` on the other side, whichever that is.
     #[track_caller]
     pub fn probe(&mut self, node: &Node) {
-        let (id, ours, theirs) = (probe_id(), [node.spare], [self.spare]);
+        let (id, ours, theirs) = (fresh_id(), [node.spare], [self.spare]);
         if let Some(address) = self.address {
             self.send(id, &theirs);
             node.assert_receives(&node.recv(id, address, &ours), &ours);
