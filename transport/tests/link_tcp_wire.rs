@@ -34,6 +34,11 @@ fn request_for(pool: PoolId) -> Vec<u8> {
     request
 }
 
+/// A reply, with the zeros that end its trailer.
+fn padded(reply: &[u8]) -> Vec<u8> {
+    [reply, &[0; 56]].concat()
+}
+
 /// A pair of which one end is attached, and the socket of its peer.
 fn facing(options: &Options, reader: bool) -> (Pair, TcpStream) {
     let mut pair = Pair::unconnected(options);
@@ -83,7 +88,7 @@ fn a_reader_speaks_version_1() {
         let mut exchange = |reply: &[u8]| {
             let read = pair.submit(LANE, golden_runs());
             assert_eq!(receive(&mut pair.reader, &mut server, 68), GOLDEN_REQUEST);
-            send_byte_by_byte(&mut pair.reader, &mut server, reply);
+            send_byte_by_byte(&mut pair.reader, &mut server, &padded(reply));
             pair.wait(&read)
         };
         for (number, (status, words)) in
@@ -120,6 +125,7 @@ fn a_server_speaks_version_1() {
         ];
         for (request, reply) in exchanges {
             send_byte_by_byte(&mut pair.server, &mut reader, request);
+            let reply = padded(reply);
             assert_eq!(receive(&mut pair.server, &mut reader, reply.len()), reply);
         }
     });
@@ -149,7 +155,7 @@ fn a_reader_closes_the_lane_on_a_reply_out_of_step() {
         for reply in [&[0; 19], b"hello worldkv\0\0\x01\0\0\0"] {
             let (mut pair, mut server) = facing(options, true);
             let read = pair.submit(LANE, golden_runs());
-            server.write_all(reply).unwrap();
+            server.write_all(&padded(reply)).unwrap();
             assert_eq!(pair.wait(&read), Completion::Interrupted);
             assert_eq!(pair.reader.closed[&LANE].kind(), ErrorKind::Protocol);
         }
@@ -171,9 +177,9 @@ fn a_server_holds_back_a_reader_that_only_asks_and_then_answers_it_in_full() {
             refusals == 500
         });
         let count = written / GOLDEN_REQUEST.len();
-        let replies = receive(&mut pair.server, &mut reader, count * 19);
-        for (number, reply) in (0u32..).zip(replies.chunks(19)) {
-            assert_eq!(reply[11..], [*b"kv\0\0", number.to_le_bytes()].concat());
+        let replies = receive(&mut pair.server, &mut reader, count * 75);
+        for (number, reply) in (0u32..).zip(replies.chunks(75)) {
+            assert_eq!(reply[11..], padded(&[*b"kv\0\0", number.to_le_bytes()].concat()));
         }
     });
 }

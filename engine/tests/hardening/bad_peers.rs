@@ -230,7 +230,7 @@ fn reads_outside_a_cache_get_no_byte_and_unread_replies_no_memory() {
         let mut lane = Raw::lane(prefill.address(), &welcome);
         lane.expect(raw::LANE_OPENED);
         let mut read = |pool, offset| {
-            let mut reply = [0xff; 16];
+            let mut reply = [0xff; 8 + 64];
             lane.0.write_all(&read_request(pool, offset, 8)).unwrap();
             lane.0.read_exact(&mut reply).unwrap();
             (reply[..8] == [0; 8], reply[10])

@@ -16,7 +16,9 @@ const SPAN_BYTES: usize = 24;
 
 /// The most bytes in a request of any kind, header included.
 pub(super) const MAX_REQUEST_BYTES: usize = 128 << 10;
-pub(super) const TRAILER_BYTES: usize = 8;
+/// A cache line, so that the next reply stays aligned in the socket's buffer. The kernel copies with
+/// `rep movsb`, which some AMD processors run four times slower at a shift of a few bytes.
+pub(super) const TRAILER_BYTES: usize = 64;
 
 pub(super) type Trailer = [u8; TRAILER_BYTES];
 
@@ -135,16 +137,17 @@ fn decode_read(body: &[u8]) -> Result<(PoolId, Vec<Span>)> {
 /// Ends the reply to the request with this number. A lane counts its requests from 0, wrapping.
 pub(super) fn encode_trailer(sequence: u32, status: Status) -> Trailer {
     let ([s0, s1], [n0, n1, n2, n3]) = (status.0.to_le_bytes(), sequence.to_le_bytes());
-    [MAGIC[0], MAGIC[1], s0, s1, n0, n1, n2, n3]
+    let mut trailer = [0; TRAILER_BYTES];
+    trailer[..8].copy_from_slice(&[MAGIC[0], MAGIC[1], s0, s1, n0, n1, n2, n3]);
+    trailer
 }
 
 pub(super) fn decode_trailer(sequence: u32, trailer: &Trailer) -> Result<Status> {
-    let mut reader = Reader(trailer);
-    let (magic, status, number) = (reader.array()?, reader.u16()?, reader.u32()?);
-    if (magic, number) != (MAGIC, sequence) {
+    let status = Status(u16::from_le_bytes([trailer[2], trailer[3]]));
+    if *trailer != encode_trailer(sequence, status) {
         return Err(malformed("a reply does not match its request"));
     }
-    Ok(Status(status))
+    Ok(status)
 }
 
 /// Decodes a stream of `tcp` lane requests, for fuzzing. Returns how many are complete.

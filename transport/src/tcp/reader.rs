@@ -50,7 +50,7 @@ impl Reader {
             sequence: 0,
             received: 0,
             exposed: 0,
-            trailers: vec![Trailer::default(); BATCH_REPLIES],
+            trailers: vec![[0; TRAILER_BYTES]; BATCH_REPLIES],
             scratch: Vec::with_capacity(SCRATCH_BYTES),
             hung_up: false,
         }
