@@ -190,8 +190,7 @@ unsafe fn copy_host_spans(direction: Direction, pool: &Pool, spans: &[Span], mut
             packed = packed.wrapping_add(span.bytes() as usize);
             continue;
         }
-        for index in 0..u64::from(span.count) {
-            let piece = region.pointer(span.place.offset + index * u64::from(span.place.stride));
+        for piece in pieces(region, span) {
             let (from, to) =
                 if direction == Direction::ToHost { (piece, packed) } else { (packed, piece) };
             if let Some((later, len)) = ahead.next() {
@@ -205,12 +204,17 @@ unsafe fn copy_host_spans(direction: Direction, pool: &Pool, spans: &[Span], mut
 }
 
 fn host_pieces(pool: &Pool, spans: &[Span]) -> impl Iterator<Item = (*mut u8, usize)> {
-    spans.iter().flat_map(|&Span { place, len, count }| {
-        let region = &pool.regions()[place.region as usize];
-        let count = if region.device().is_some() { 0 } else { u64::from(count) };
-        let piece = move |index| region.pointer(place.offset + index * u64::from(place.stride));
-        (0..count).map(move |index| (piece(index), len as usize))
-    })
+    spans
+        .iter()
+        .map(|span| (&pool.regions()[span.place.region as usize], span))
+        .filter(|(region, _)| region.device().is_none())
+        .flat_map(|(region, span)| pieces(region, span).map(|piece| (piece, span.len as usize)))
+}
+
+fn pieces(region: &Memory, span: &Span) -> impl Iterator<Item = *mut u8> {
+    let Span { place, count, .. } = *span;
+    (0..u64::from(count))
+        .map(move |index| region.pointer(place.offset + index * u64::from(place.stride)))
 }
 
 /// Why a copy failed.
